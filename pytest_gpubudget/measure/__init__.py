@@ -1,0 +1,1 @@
+"""Readings from a device and from the host. Nothing here decides or renders."""
