@@ -29,3 +29,109 @@ class GpuStatus:
     other_processes_bytes: int | None = None
     #: The reason for each field that is None, by field name.
     unavailable: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Peak device memory by each metric."""
+
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_process_bytes: int | None = None
+
+    def peak(self, metric: Metric) -> int | None:
+        figure: int | None = getattr(self, f"peak_{metric}_bytes")
+        return figure
+
+
+@dataclass(frozen=True)
+class Memory(Peaks):
+    """The peaks of one measurement, and what is known about them."""
+
+    source: Source = "cpu"
+    #: The reason for each metric that is None.
+    unavailable: dict[str, str] = field(default_factory=dict)
+    #: Why the peaks may miss part of the work, such as tensors on another device.
+    incomplete: str | None = None
+    #: How many steps the peaks cover, warm-up included, and in which of them the peak fell.
+    window_steps: int = 0
+    peak_step: int | None = None
+    #: What each fixture held when the test began; included in the peaks.
+    fixture_bytes: dict[str, int] = field(default_factory=dict)
+    #: The part of the peaks that earlier tests added to shared fixtures.
+    inherited_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Host:
+    #: Peak resident memory, child processes included, over what it was when the test began.
+    growth_bytes: int | None = None
+    #: CPU time over wall time: 200 is two busy cores.
+    cpu_percent: float | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One process's timing of one measurement: a single sample for the t-test."""
+
+    #: The median step.
+    step_s: float
+    #: The least that the step can have taken if it had never had to wait for a core.
+    quiet_s: float
+    #: The median time of a fixed loop that uses no torch, run between the steps.
+    reference_s: float
+    #: An upper estimate of what memory tracking added to a step; 0 if it was off.
+    overhead_s: float = 0.0
+    #: What the GPU reported that makes times untrustworthy.
+    disturbance: str | None = None
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    memory: Memory
+    host: Host = field(default_factory=Host)
+    gpu: GpuStatus | None = None
+    #: None if no step finished.
+    run: Run | None = None
+    #: Each step after the warm-up.
+    times_s: tuple[float, ...] = ()
+    #: Each scalar that the step returned, warm-up included.
+    losses: tuple[float, ...] = ()
+    #: The sum of all steps, warm-up included.
+    total_s: float = 0.0
+    items: float | None = None
+
+    @property
+    def items_per_s(self) -> float | None:
+        return self.items / self.run.step_s if self.items and self.run else None
+
+
+@dataclass(frozen=True)
+class MemoryBaseline(Peaks):
+    torch: str = ""
+
+
+@dataclass(frozen=True)
+class TimeBaseline:
+    #: The median step of each run.
+    runs_ms: tuple[float, ...]
+    reference_ms: float
+    threads: int
+    torch: str
+
+
+@dataclass(frozen=True)
+class Check:
+    kind: Kind
+    verdict: Verdict
+    message: str
+    #: The name of the measurement; None for a check of the whole test.
+    measurement: str | None = None
+    #: What was seen and what it was held against: bytes, or seconds for a time.
+    value: float | None = None
+    reference: float | None = None
+    #: For a time: the 95% interval of the relative change, and Welch's one-sided p.
+    interval: tuple[float, float] | None = None
+    p: float | None = None

@@ -1,0 +1,17 @@
+"""Errors whose message is written for the user."""
+
+
+class GpuBudgetError(Exception):
+    """Base of this package's errors."""
+
+
+class SettingError(GpuBudgetError, ValueError):
+    """A keyword, option or argument has a value that cannot be used."""
+
+
+class BaselineError(GpuBudgetError):
+    """A baseline file cannot be read or written."""
+
+
+class RunError(GpuBudgetError):
+    """A run in a fresh process gave no timing."""

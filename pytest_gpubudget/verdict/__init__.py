@@ -1,0 +1,1 @@
+"""The decision rules: measurement + settings + baseline -> checks. Pure functions."""

@@ -1,0 +1,175 @@
+"""Memory against its budget and against its baseline."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+
+from pytest_gpubudget.model import Check, Measurement, Memory, MemoryBaseline, Metric, Verdict
+from pytest_gpubudget.settings import DEFAULT_GROWTH, Settings
+from pytest_gpubudget.units import format_excess, format_size
+
+#: An update leaves a figure alone when it moved by less than this share.
+UNCHANGED = 0.005
+
+_METRICS: tuple[Metric, ...] = ("allocated", "reserved", "process")
+
+
+def check_budget(measurement: Measurement, settings: Settings) -> Check | None:
+    budget, memory = settings.budget_bytes, measurement.memory
+    if budget is None:
+        return None
+    peak = memory.peak(settings.metric)
+    check = partial(Check, "budget", measurement=measurement.name, value=peak, reference=budget)
+    if peak is None:
+        reason = memory.unavailable[settings.metric]
+        subject = "" if settings.metric == "allocated" else f' on metric="{settings.metric}"'
+        return check("inconclusive", f"The budget{subject} cannot be checked: {reason}")
+
+    limit = budget + settings.tolerance.of(budget)
+    label = _label(memory, settings.metric)
+    if peak > limit:
+        message = (
+            f"GPU budget exceeded: {format_size(peak)} > {format_size(budget)} "
+            f"({format_excess(peak, budget)}), {label}"
+        )
+        if limit > budget:
+            message += f"\nThe tolerance allows up to {format_size(limit)}."
+        return check(*_failure(memory, message, peak - limit))
+    if memory.incomplete:
+        return check("inconclusive", f"The budget cannot be checked: {memory.incomplete}")
+    within = "within the budget of" if peak <= budget else "within the tolerance over"
+    return check("pass", f"{format_size(peak)} is {within} {format_size(budget)}, {label}")
+
+
+def check_host(measurement: Measurement, settings: Settings) -> Check | None:
+    budget, growth = settings.host_bytes, measurement.host.growth_bytes
+    if budget is None:
+        return None
+    check = partial(Check, "budget", measurement=measurement.name, value=growth, reference=budget)
+    if growth is None:
+        return check("inconclusive", "host_mb cannot be checked: resident memory is not readable")
+    if growth > budget:
+        return check(
+            "fail",
+            f"Host memory budget (host_mb) exceeded: {format_size(growth)} > "
+            f"{format_size(budget)} ({format_excess(growth, budget)}), growth of resident memory",
+        )
+    return check("pass", f"Host memory grew by {format_size(growth)} of {format_size(budget)}")
+
+
+def check_growth(
+    measurement: Measurement, settings: Settings, baseline: MemoryBaseline | None, torch: str
+) -> Check | None:
+    memory = measurement.memory
+    if settings.growth is None or (baseline is None and memory.peak_allocated_bytes is None):
+        return None
+    check = partial(Check, "memory", measurement=measurement.name)
+    if baseline is None:
+        return check("no-baseline", "No memory baseline: record one with --update-baselines")
+    metric = _shared_metric(memory, baseline, settings)
+    peak, old = memory.peak(metric), baseline.peak(metric)
+    if peak is None or old is None:
+        return check("inconclusive", f"Memory cannot be compared: {memory.unavailable[metric]}")
+
+    check = partial(check, value=peak, reference=old)
+    figures = (
+        f"{format_size(old)} → {format_size(peak)} ({format_excess(peak, old)}), "
+        f"{_label(memory, metric)}"
+    )
+    if baseline.torch != torch:
+        figures += f"; the baseline is from torch {baseline.torch}, this is {torch}"
+    threshold = max(settings.growth.of(old), 1)
+    if peak - old >= threshold:
+        message = (
+            f"Memory grew against the baseline: {figures}\n"
+            f"Growth fails from {format_size(threshold)}. "
+            "If it is intended, accept it with --update-baselines."
+        )
+        return check(*_failure(memory, message, peak - old - threshold + 1))
+    if memory.incomplete:
+        return check("inconclusive", f"Memory cannot be compared: {memory.incomplete}")
+    if old - peak >= threshold:
+        return check("improved", f"Memory improved: {figures}. Keep it with --update-baselines.")
+    return check("pass", f"Memory matches the baseline: {figures}")
+
+
+def update(
+    measurement: Measurement, settings: Settings, old: MemoryBaseline | None, torch: str
+) -> tuple[MemoryBaseline | None, Check | None]:
+    """The baseline to store, which is `old` unless a figure really changed."""
+    memory = measurement.memory
+    check = partial(Check, "memory", measurement=measurement.name)
+    if memory.peak_allocated_bytes is None:
+        return old, None
+    if memory.incomplete:
+        return old, check("inconclusive", f"No memory baseline recorded: {memory.incomplete}")
+    if memory.inherited_bytes:
+        reason = "an earlier test grew a shared fixture; update this test on its own"
+        return old, check("inconclusive", f"No memory baseline recorded: {reason}")
+    new = MemoryBaseline(
+        memory.peak_allocated_bytes,
+        memory.peak_reserved_bytes,
+        # It includes the CUDA context, which differs between drivers: keep it only on request.
+        memory.peak_process_bytes if settings.metric == "process" else None,
+        torch,
+    )
+    if old is not None and all(_same(old.peak(m), new.peak(m), settings) for m in _METRICS):
+        new = old
+    metric = _shared_metric(memory, old or new, settings)
+    before, after = old.peak(metric) if old else None, new.peak(metric) or 0
+    if before is None:
+        message = f"memory none → {format_size(after)}"
+    elif new is old:
+        message = f"memory unchanged at {format_size(after)}"
+    else:
+        message = (
+            f"memory {format_size(before)} → {format_size(after)} ({format_excess(after, before)})"
+        )
+    return new, check("pass", message, value=memory.peak(metric), reference=before)
+
+
+def check_out_of_memory(error: str, held_bytes: int | None, settings: Settings) -> Check:
+    """The failed budget of a test that the allocator refused, from the allocator's message."""
+    asked = re.search(r"tried to allocate ([\d.]+) (bytes|[KMGTPE]iB)", error, re.IGNORECASE)
+    size = "more"
+    if asked is not None:
+        size = format_size(float(asked[1])) if asked[2] == "bytes" else f"{asked[1]} {asked[2]}"
+    message = f"GPU budget exceeded: out of memory. The test asked for {size}"
+    if held_bytes is not None:
+        message += f" while it held {format_size(held_bytes)}"
+    if settings.budget_bytes is not None:
+        message += f"; its budget is {format_size(settings.budget_bytes)}"
+    return Check("budget", "fail", f"{message}.\n{error}", reference=settings.budget_bytes)
+
+
+def _same(old: int | None, new: int | None, settings: Settings) -> bool:
+    if old is None or new is None:
+        return old == new
+    threshold = min(UNCHANGED * old, (settings.growth or DEFAULT_GROWTH).of(old) / 2)
+    return abs(new - old) <= threshold
+
+
+def _shared_metric(memory: Memory, baseline: MemoryBaseline, settings: Settings) -> Metric:
+    """The test's metric where both sides have it, else allocated bytes."""
+    known = memory.peak(settings.metric) is not None and baseline.peak(settings.metric) is not None
+    return settings.metric if known else "allocated"
+
+
+def _label(memory: Memory, metric: Metric) -> str:
+    return "CPU tensor bytes" if memory.source == "cpu" else f"{metric} GPU memory, {memory.source}"
+
+
+def _failure(memory: Memory, message: str, excess_bytes: float) -> tuple[Verdict, str]:
+    if memory.inherited_bytes >= excess_bytes:
+        return "inconclusive", (
+            f"{message}\nEarlier tests added {format_size(memory.inherited_bytes)} to shared "
+            "fixtures, which could explain it: run this test on its own."
+        )
+    if memory.window_steps > 1 and memory.peak_step is not None:
+        message += f"\nThe peak fell in step {memory.peak_step} of {memory.window_steps}."
+    if memory.fixture_bytes:
+        largest = sorted(memory.fixture_bytes.items(), key=lambda pair: -pair[1])[:5]
+        held = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
+        message += f"\nHeld before the test began: {held}."
+    return "fail", message
