@@ -1,0 +1,305 @@
+"""The real pynvml binding against a stand-in driver library, a process for each scenario."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pynvml
+import pytest
+from nvml_standin import LIBRARY_NAME, MIB, NOT_AVAILABLE, SELF, Gpu, build, environment, scenario
+
+from pytest_gpubudget.model import GpuStatus
+
+FIGURES = {f.name for f in fields(GpuStatus)} - {"unavailable"}
+CLOCKS = {"sm_clock_mhz", "memory_clock_mhz", "throttling"}
+MEMORY = {"used_bytes", "total_bytes"}
+OTHERS = {"other_processes", "other_processes_bytes"}
+PROCESSES = {"process_bytes", *OTHERS}
+
+# Above Linux's largest PID, so never the PID of the process under test.
+STRANGER, WORKER = 5_000_001, 5_000_002
+
+UUID = "bbbbbbbb-0000-0000-0000-000000000002"
+NEIGHBOUR = Gpu("GPU-aaaaaaaa-0000-0000-0000-000000000001", processes={SELF: 1 * MIB})
+CARD = Gpu(
+    f"GPU-{UUID}",
+    total_bytes=81920 * MIB,
+    used_bytes=9000 * MIB,
+    utilization_percent=87,
+    sm_clock_mhz=1980,
+    memory_clock_mhz=2619,
+    processes={SELF: 5000 * MIB, STRANGER: 3000 * MIB, WORKER: 700 * MIB},
+)
+
+SLICE_UUID = "cccccccc-0000-0000-0000-000000000004"
+OTHER_SLICE = Gpu("MIG-cccc0000-0000-0000-0000-000000000003", processes={STRANGER: 64 * MIB})
+SLICE = Gpu(
+    f"MIG-{SLICE_UUID}",
+    alias=f"MIG-GPU-{UUID}/2/0",
+    total_bytes=9728 * MIB,
+    used_bytes=420 * MIB,
+    processes={SELF: 400 * MIB},
+)
+SLICE_IN_CONTAINER = replace(SLICE, processes={WORKER: 400 * MIB})
+
+PRELUDE = """
+import dataclasses, json, os, sys
+import pynvml
+from pytest_gpubudget.measure.nvml import Card
+def show(status):
+    print(json.dumps(dataclasses.asdict(status)))
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("nvml"))
+
+
+def run(code, variables):
+    """Run `code` in a new process, and return each status that it shows."""
+    env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"} | variables
+    done = subprocess.run(
+        [sys.executable, "-c", PRELUDE + code],
+        env=env,
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.returncode == 0, done.stderr
+    statuses = [GpuStatus(**json.loads(line)) for line in done.stdout.splitlines()]
+    for status in statuses:
+        assert set(status.unavailable) == {n for n in FIGURES if getattr(status, n) is None}
+        assert all(status.unavailable.values())
+    return statuses
+
+
+def read(library, card=CARD, *, uuid=UUID, family=(), errors=None, visible=None):
+    variables = environment(library, NEIGHBOUR, card, errors=errors)
+    if visible is not None:
+        variables["CUDA_VISIBLE_DEVICES"] = visible
+    code = f"card = Card({uuid!r}); show(card.status({family!r})); card.close()"
+    (status,) = run(code, variables)
+    return status
+
+
+def sliced(*slices, **changes):
+    return replace(CARD, slices=slices, **changes)
+
+
+def assert_missing(status, names, because):
+    assert set(status.unavailable) == names
+    assert all(because in reason for reason in status.unavailable.values()), status.unavailable
+
+
+def test_every_figure(library):
+    assert read(library) == GpuStatus(
+        process_bytes=5000 * MIB,
+        used_bytes=9000 * MIB,
+        total_bytes=81920 * MIB,
+        utilization_percent=87,
+        sm_clock_mhz=1980,
+        memory_clock_mhz=2619,
+        throttling=[],
+        other_processes=2,
+        other_processes_bytes=3700 * MIB,
+    )
+
+
+def test_imports_neither_torch_nor_pytest():
+    run("assert not {'torch', 'pytest'} & set(sys.modules)", {})
+
+
+@pytest.mark.parametrize("visible", ["1", "1,0", "0,1", CARD.uuid])
+def test_the_uuid_picks_the_card_whatever_the_order(library, visible):
+    assert read(library, visible=visible).process_bytes == 5000 * MIB
+    assert read(library, uuid=NEIGHBOUR.uuid, visible=visible).process_bytes == 1 * MIB
+
+
+@pytest.mark.parametrize("uuid", ["dddddddd-0000-0000-0000-000000000009", "", "1"])
+def test_an_unknown_uuid_reads_no_other_card(library, uuid):
+    assert_missing(read(library, uuid=uuid), FIGURES, f"no GPU with the UUID {uuid!r}")
+
+
+def test_each_status_is_read_afresh(library):
+    grown = scenario(replace(CARD, processes={SELF: 6000 * MIB}))
+    lost = scenario(CARD, errors={"*": pynvml.NVML_ERROR_GPU_IS_LOST})
+    first, second, third = run(
+        f"card = Card({UUID!r})\n"
+        f"for change in [{{}}, {grown!r}, {lost!r}]:\n"
+        "    os.environ.update(change); show(card.status())",
+        environment(library, CARD),
+    )
+    assert (first.process_bytes, second.process_bytes) == (5000 * MIB, 6000 * MIB)
+    assert_missing(third, FIGURES, "lost contact")
+
+
+class TestProcesses:
+    def test_the_family_is_neither_this_process_nor_another(self, library):
+        status = read(library, family=[WORKER])
+        assert status.process_bytes == 5000 * MIB
+        assert (status.other_processes, status.other_processes_bytes) == (1, 3000 * MIB)
+
+    def test_being_alone_is_a_known_zero(self, library):
+        status = read(library, replace(CARD, processes={SELF: MIB}))
+        assert (status.other_processes, status.other_processes_bytes) == (0, 0)
+
+    @pytest.mark.parametrize("listed", [{STRANGER: 500 * MIB}, {}], ids=["host-pids", "empty"])
+    def test_a_container_hides_which_process_is_which(self, library, listed):
+        assert_missing(read(library, replace(CARD, processes=listed)), PROCESSES, "container")
+
+    @pytest.mark.parametrize("size", [0, NOT_AVAILABLE])
+    def test_hidden_sizes_leave_the_count(self, library, size):
+        status = read(library, replace(CARD, processes={SELF: size, STRANGER: size}))
+        assert_missing(status, {"process_bytes", "other_processes_bytes"}, "WSL")
+        assert status.other_processes == 1
+
+    def test_a_partial_sum_is_not_reported(self, library):
+        card = replace(CARD, processes={SELF: MIB, WORKER: MIB, STRANGER: NOT_AVAILABLE})
+        assert_missing(read(library, card), {"other_processes_bytes"}, "per process")
+
+
+@pytest.mark.parametrize(
+    ("bits", "names"),
+    [
+        (0x1 | 0x2, []),
+        (0x4, ["power cap"]),
+        (0x1 | 0x8 | 0x40, ["hardware slowdown", "hardware thermal slowdown"]),
+        (0x20 | 1 << 40, ["software thermal slowdown", "driver reason 0x10000000000"]),
+    ],
+)
+def test_throttling(library, bits, names):
+    assert read(library, replace(CARD, throttle_bits=bits)).throttling == names
+
+
+class TestFailures:
+    def test_no_library(self, library, tmp_path):
+        # An unloadable file ends the loader's search, even where a real driver is installed.
+        (tmp_path / LIBRARY_NAME).touch()
+        assert_missing(read(tmp_path), FIGURES, "libnvidia-ml")
+
+    @pytest.mark.parametrize(
+        ("call", "code", "missing", "because"),
+        [
+            ("Init", "DRIVER_NOT_LOADED", FIGURES, "not loaded"),
+            ("Init", "LIB_RM_VERSION_MISMATCH", FIGURES, "different versions"),
+            ("HandleByUUID", "NO_PERMISSION", FIGURES, "permission"),
+            ("HandleByUUID", "GPU_IS_LOST", FIGURES, "lost contact"),
+            ("MemoryInfo", "NOT_SUPPORTED", MEMORY, "does not report"),
+            ("UtilizationRates", "UNKNOWN", {"utilization_percent"}, "Unknown Error"),
+            ("ClockInfo", "NOT_SUPPORTED", CLOCKS - {"throttling"}, "does not report"),
+            ("Reasons", "NO_PERMISSION", {"throttling"}, "permission"),
+            ("Processes", "NO_PERMISSION", PROCESSES, "permission"),
+            ("MigMode", "NOT_SUPPORTED", set(), ""),
+            ("MigMode", "NO_PERMISSION", FIGURES - CLOCKS, "permission"),
+            ("Shutdown", "UNKNOWN", set(), ""),
+        ],
+    )
+    def test_a_failed_call_costs_only_its_figures(self, library, call, code, missing, because):
+        errors = {call: getattr(pynvml, f"NVML_ERROR_{code}")}
+        assert_missing(read(library, errors=errors), missing, because)
+
+    def test_an_error_code_newer_than_the_binding(self, library):
+        assert_missing(read(library, errors={"MemoryInfo": 777}), MEMORY, "777")
+
+    def test_impossible_zeros_are_unknown_and_an_idle_card_is_not(self, library):
+        card = replace(CARD, total_bytes=0, used_bytes=0, sm_clock_mhz=0, utilization_percent=0)
+        status = read(library, card)
+        assert_missing(status, MEMORY | {"sm_clock_mhz"}, "does not report")
+        assert status.utilization_percent == 0
+
+    def test_a_broken_binding(self, library):
+        code = f"del pynvml.nvmlDeviceGetMemoryInfo; show(Card({UUID!r}).status())"
+        (status,) = run(code, environment(library, CARD))
+        assert_missing(status, MEMORY, "nvidia-ml-py")
+
+
+class TestOldDrivers:
+    def test_older_names_give_the_same_figures(self, library, tmp_path):
+        card = replace(CARD, throttle_bits=0x4)
+        assert read(build(tmp_path, driver=470), card) == read(library, card)
+
+    def test_no_usable_process_list(self, tmp_path):
+        assert_missing(read(build(tmp_path, driver=440)), PROCESSES, "too old")
+
+    def test_misaligned_process_entries_are_not_counted(self, tmp_path):
+        status = read(build(tmp_path, driver=535))
+        assert_missing(status, OTHERS, "without a process ID")
+        assert status.process_bytes == 5000 * MIB
+
+
+class TestMig:
+    @pytest.mark.parametrize("uuid", [SLICE_UUID, SLICE.uuid, UUID], ids=["bare", "full", "card"])
+    def test_memory_is_the_slices_and_clocks_are_the_cards(self, library, uuid):
+        status = read(library, sliced(OTHER_SLICE, SLICE, throttle_bits=0x4), uuid=uuid)
+        assert_missing(status, {"utilization_percent"}, "MIG slice")
+        assert (status.total_bytes, status.used_bytes) == (9728 * MIB, 420 * MIB)
+        assert (status.process_bytes, status.other_processes) == (400 * MIB, 0)
+        assert (status.sm_clock_mhz, status.throttling) == (1980, ["power cap"])
+
+    def test_a_card_that_may_not_be_read(self, library):
+        card = sliced(SLICE, errors={"*": pynvml.NVML_ERROR_NO_PERMISSION})
+        status = read(library, card, uuid=SLICE_UUID)
+        assert set(status.unavailable) == CLOCKS | {"utilization_percent"}
+        assert "permission" in status.unavailable["throttling"]
+
+    @pytest.mark.parametrize(
+        "visible", [SLICE.uuid, SLICE.uuid[:12], SLICE.alias, f"{NEIGHBOUR.uuid},{SLICE.uuid}"]
+    )
+    def test_cuda_visible_devices_names_the_slice(self, library, visible):
+        status = read(library, sliced(OTHER_SLICE, SLICE_IN_CONTAINER), visible=visible)
+        assert status.total_bytes == SLICE.total_bytes
+
+    def test_where_the_process_runs_beats_a_variable_changed_since(self, library):
+        status = read(library, sliced(OTHER_SLICE, SLICE), visible=OTHER_SLICE.uuid)
+        assert status.total_bytes == SLICE.total_bytes
+
+    def test_the_only_slice_within_reach(self, library):
+        forbidden = replace(OTHER_SLICE, errors={"*": pynvml.NVML_ERROR_NO_PERMISSION})
+        status = read(library, sliced(forbidden, SLICE_IN_CONTAINER))
+        assert status.total_bytes == SLICE.total_bytes
+
+    @pytest.mark.parametrize("visible", [None, "1", "MIG-cccc"])
+    def test_the_card_never_stands_in_for_an_unknown_slice(self, library, visible):
+        status = read(library, sliced(OTHER_SLICE, SLICE_IN_CONTAINER), visible=visible)
+        assert_missing(status, FIGURES - CLOCKS, "CUDA_VISIBLE_DEVICES")
+
+
+class TestClose:
+    def test_closing_twice_leaves_other_users_alone(self, library):
+        closed, still_open = run(
+            f"first, second = Card({UUID!r}), Card({UUID!r})\n"
+            "first.close(); first.close(); show(first.status()); show(second.status())",
+            environment(library, CARD),
+        )
+        assert_missing(closed, FIGURES, "closed")
+        assert not still_open.unavailable
+
+    @pytest.mark.parametrize("uuid", [UUID, "unknown"])
+    def test_nvml_is_released(self, library, uuid):
+        code = f"Card({uuid!r}).close(); assert pynvml.nvmlLib.nvmlShutdown() != 0"
+        run(code, environment(library, CARD))
+
+
+@pytest.mark.cuda
+def test_a_real_card_agrees_with_torch():
+    import torch
+
+    from pytest_gpubudget.measure.nvml import Card
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    held = torch.ones(256 * MIB, dtype=torch.uint8, device="cuda:0")
+    properties = torch.cuda.get_device_properties(0)
+    card = Card(str(properties.uuid))
+    status = card.status()
+    card.close()
+    if status.total_bytes is None:
+        pytest.skip(status.unavailable["total_bytes"])
+    assert status.total_bytes == pytest.approx(properties.total_memory, rel=0.15)
+    assert status.used_bytes >= held.nbytes
+    assert status.process_bytes is None or status.process_bytes >= held.nbytes
