@@ -100,9 +100,7 @@ def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
         elif keyword not in _UNSUPPORTED:
             close = difflib.get_close_matches(keyword.lower(), _KEYWORDS, n=1)
             hint = f"did you mean {close[0]!r}? " if close else ""
-            raise SettingError(
-                f"unknown keyword {keyword!r} ({hint}known: {', '.join(_KEYWORDS)})"
-            )
+            raise SettingError(f"unknown keyword {keyword!r} ({hint}known: {', '.join(_KEYWORDS)})")
         elif not (_is_none(value) or value is False):
             raise SettingError(
                 f"{keyword}={value!r}: {_UNSUPPORTED[keyword]} is not supported by this version"

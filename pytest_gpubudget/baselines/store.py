@@ -57,14 +57,17 @@ class Store:
 
     def prune(self, is_gone: Callable[[Key], bool]) -> tuple[list[str], list[BaselineError]]:
         """Drops the baselines that `is_gone` picks. Returns their tests, and what went wrong."""
-        dropped, errors = set(), []
+        dropped: set[str] = set()
+        errors = []
         kinds: tuple[FileKind, ...] = ("memory", "time")
         for kind in kinds:
             for path in sorted((self.root / kind).glob("*/**/*.json")):
                 environment = path.relative_to(self.root / kind).parts[0]
                 try:
                     with self._editing(path, kind) as file:
-                        keys = {t: Key(kind, environment, f"{file.module}::{t}") for t in file.tests}
+                        keys = {
+                            t: Key(kind, environment, f"{file.module}::{t}") for t in file.tests
+                        }
                         gone = [test for test, key in keys.items() if is_gone(key)]
                         file.tests.update({test: {} for test in gone})
                     dropped.update(keys[test].nodeid for test in gone)

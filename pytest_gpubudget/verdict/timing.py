@@ -57,7 +57,8 @@ def check_gate(
     check = partial(Check, "time", measurement=samples.name, value=stats.centre(samples.steps_s))
     if baseline is None:
         return check(
-            "no-baseline", "No timing baseline for this hardware: record one with --update-baselines"
+            "no-baseline",
+            "No timing baseline for this hardware: record one with --update-baselines",
         )
     old = _seconds(baseline)
     seen = stats.compare(samples.steps_s, old)

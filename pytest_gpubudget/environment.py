@@ -1,0 +1,69 @@
+"""Where the figures were taken, and which baselines therefore apply."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from pytest_gpubudget import __version__
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """The report's `environment`. The keys hold no host name, frequency or torch version."""
+    cpu, cores = _cpu_model(), _usable_cores()
+    hardware = f"{platform.system()} {cpu} {cores} cores"
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return {
+        "device": str(device),
+        "source": "measured" if card else "cpu",
+        "gpu": card.name if card else None,
+        "gpu_memory_bytes": card.total_memory if card else None,
+        "cpu": cpu,
+        "cores": cores,
+        "host_memory_bytes": psutil.virtual_memory().total,
+        "memory_key": _slug(card.name) if card else "cpu",
+        "time_key": _slug(f"{card.name} {hardware}" if card else hardware),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "python": platform.python_version(),
+        "gpubudget": __version__,
+        "allocator": {
+            name: os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ
+        },
+    }
+
+
+def _cpu_model() -> str:
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", lines, re.MULTILINE))
+        # Virtual machines give several generations the same name, so the numbers are needed.
+        numbers = [facts[key] for key in ("cpu family", "model", "CPU part") if key in facts]
+        name = facts.get("model name", platform.machine()).partition("@")[0].strip()
+        return f"{name} ({'/'.join(numbers)})" if numbers else name
+    if sys.platform == "darwin":
+        with suppress(OSError, subprocess.CalledProcessError):
+            command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(command, text=True).strip()
+    return platform.processor() or platform.machine()
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _slug(text: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", text.lower())))[:100]

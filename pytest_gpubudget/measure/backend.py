@@ -1,0 +1,72 @@
+"""What the profiler needs from a device, and the choice of one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+from pytest_gpubudget.errors import SettingError
+from pytest_gpubudget.measure.cpu import CpuBackend
+from pytest_gpubudget.measure.cuda import CudaBackend
+from pytest_gpubudget.measure.tensors import Holding
+from pytest_gpubudget.model import GpuStatus, Memory, Peaks
+
+
+class Backend(Protocol):
+    device: torch.device
+    #: Whether tracking memory makes a step take longer.
+    slows_steps: bool
+
+    def tracking(self, holdings: Sequence[Holding]) -> AbstractContextManager[None]:
+        """Counts `holdings` and all that is allocated from here on, and nothing else."""
+
+    def pause(self) -> AbstractContextManager[None]:
+        """Stops tracking for a while, if tracking slows the steps."""
+
+    def peaks(self) -> Peaks:
+        """The highest figures since `reset_peaks`."""
+
+    def reset_peaks(self) -> None: ...
+
+    def live_bytes(self) -> int: ...
+
+    def describe(self, peaks: Peaks) -> Memory:
+        """The peaks, with their source and the reason for each that is missing."""
+
+    def overhead_s(self) -> float:
+        """An upper estimate of the time that tracking has added so far."""
+
+    def synchronize(self) -> None:
+        """Waits until the device has done all that it was asked to."""
+
+    def status(self) -> GpuStatus | None: ...
+
+
+def backend_for(device: torch.device) -> Backend:
+    return CudaBackend(device) if device.type == "cuda" else CpuBackend()
+
+
+def resolve_device(name: str) -> torch.device:
+    """The device for `auto`, `cpu`, `cuda` or `cuda:N`. It does not create a CUDA context."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name.strip().lower())
+    if match is None:
+        raise SettingError(f"expected auto, cpu, cuda or cuda:N, got {name!r}")
+    if match[0] == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if match[0] == "auto":
+        return torch.device("cuda", 0) if count else torch.device("cpu")
+    index = int(match[1] or 0)
+    if index < count:
+        return torch.device("cuda", index)
+    if count:
+        cause = f"torch sees only cuda:0{f' to cuda:{count - 1}' if count > 1 else ''}"
+    elif torch.backends.cuda.is_built():
+        cause = "torch sees no GPU (check the driver and CUDA_VISIBLE_DEVICES)"
+    else:
+        cause = f"torch {torch.__version__} was built without CUDA"
+    raise SettingError(f"{match[0]} is not available: {cause}")

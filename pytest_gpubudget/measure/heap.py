@@ -1,0 +1,51 @@
+"""Keeping glibc's allocator from deciding how long a step takes.
+
+glibc adapts to what a process has freed so far. Depending on that history, the same step either
+reuses its memory or has the kernel map and zero it anew each time, at a very different speed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from pytest_gpubudget.units import MIB
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+
+# glibc's settings cannot be read back. These are the ones that it adapts to by itself.
+_ORDINARY = {_TRIM_THRESHOLD: 64 * MIB, _MMAP_THRESHOLD: 32 * MIB, _MMAP_MAX: 65536}
+_RETAINING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+
+
+def reset() -> None:
+    """The same settings, and no free memory kept resident, whatever ran before."""
+    if libc := _glibc():
+        for parameter, value in _ORDINARY.items():
+            libc.mallopt(parameter, value)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def retaining() -> Iterator[None]:
+    """Freed memory is kept for the next step, as a GPU's caching allocator would keep it."""
+    if libc := _glibc():
+        for parameter, value in _RETAINING.items():
+            libc.mallopt(parameter, value)
+    try:
+        yield
+    finally:
+        reset()
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    """None on other C libraries, and where the user has tuned the allocator."""
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name.startswith(("MALLOC_TRIM", "MALLOC_MMAP")) for name in os.environ
+    )
+    return None if tuned or platform.libc_ver()[0] != "glibc" else ctypes.CDLL(None)

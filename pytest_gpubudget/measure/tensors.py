@@ -1,0 +1,133 @@
+"""Finding tensors, and the memory behind them."""
+
+from __future__ import annotations
+
+import enum
+import gc
+import logging
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+class Block(NamedTuple):
+    """One allocation. It lives as long as its owner: a storage, or a tensor that has none."""
+
+    owner: Any
+    size_bytes: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one fixture holds. Drop it once used, as it keeps the memory alive."""
+
+    name: str
+    blocks: list[Block]
+    #: What earlier tests added, apart from `blocks`.
+    inherited: list[Block]
+
+
+def blocks_of(tensor: torch.Tensor) -> Iterator[Block]:
+    if is_traceable_wrapper_subclass(tensor):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        parts = list(vars(tensor).values()) if not _has_data(tensor) else None
+    elif tensor.layout in _SPARSE_PARTS:
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            parts = [getattr(tensor, name)() for name in _SPARSE_PARTS[tensor.layout]]
+    else:
+        parts = None
+    if parts is not None:
+        for part in parts:
+            if isinstance(part, torch.Tensor):
+                yield from blocks_of(part)
+    elif tensor.is_mkldnn:
+        yield Block(tensor, tensor.numel() * tensor.element_size(), tensor.device)
+    elif _has_data(tensor):
+        storage = tensor.untyped_storage()
+        yield Block(storage, storage.nbytes(), storage.device)
+
+
+def _has_data(tensor: torch.Tensor) -> bool:
+    """False for meta, fake, lazy and wrapper tensors, whose storage is only a size."""
+    try:
+        storage = tensor.untyped_storage()
+        return storage.device.type != "meta" and storage.data_ptr() != 0
+    except (RuntimeError, ValueError):
+        return False
+
+
+def reachable(roots: Iterable[object]) -> list[Block]:
+    """The allocations that these objects keep alive, gradients included.
+
+    The walk does not enter modules, classes, stack frames or pytest's own objects, since
+    everything in the process can be reached through those.
+    """
+    found: dict[int, Block] = {}
+    seen: dict[int, object] = {}
+    stack = list(roots)
+    with torch._C.DisableTorchFunction():
+        while stack:
+            thing = stack.pop()
+            kind: type = type(thing)
+            role = _role(kind)
+            if role is _Role.SKIP or id(thing) in seen:
+                continue
+            seen[id(thing)] = thing
+            if role is _Role.TENSOR:
+                assert isinstance(thing, torch.Tensor)
+                found.update((id(block.owner), block) for block in blocks_of(thing))
+            stack.extend(_contents(thing, role))
+    return list(found.values())
+
+
+class _Role(enum.Enum):
+    SKIP = enum.auto()
+    TENSOR = enum.auto()
+    FUNCTION = enum.auto()
+    GENERATOR = enum.auto()
+    CONTAINER = enum.auto()
+
+
+_OPAQUE = (types.ModuleType, type, types.FrameType, types.CodeType, logging.Logger, logging.Handler)
+
+
+@lru_cache(maxsize=1024)
+def _role(kind: type) -> _Role:
+    package = str(kind.__module__).partition(".")[0]
+    if (
+        kind in (int, float, str, bytes, bool, type(None))
+        or issubclass(kind, _OPAQUE)
+        or package in ("_pytest", "pluggy", "pytest_gpubudget")
+    ):
+        return _Role.SKIP
+    if issubclass(kind, torch.Tensor):
+        return _Role.TENSOR
+    special = {types.FunctionType: _Role.FUNCTION, types.GeneratorType: _Role.GENERATOR}
+    return special.get(kind, _Role.CONTAINER)
+
+
+def _contents(thing: Any, role: _Role) -> list[object]:
+    if role is _Role.TENSOR:
+        return [vars(thing), thing.grad if thing.is_leaf else None]
+    if role is _Role.FUNCTION:
+        return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
+    if role is _Role.GENERATOR and thing.gi_frame is not None:
+        return list(thing.gi_frame.f_locals.values())
+    if type(thing) is dict and "__builtins__" in thing:  # A module's globals.
+        return []
+    return gc.get_referents(thing)

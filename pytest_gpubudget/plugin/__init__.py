@@ -1,0 +1,121 @@
+"""The hooks that every pytest run loads. They import nothing heavy until a test needs it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from pytest_gpubudget.plugin import marker, options
+
+if TYPE_CHECKING:
+    import torch
+
+    from pytest_gpubudget.profiler import Profiler
+
+#: What a measured test hands to its report, as plain builtins so that it can cross xdist.
+RECORD = pytest.StashKey[dict[str, Any]]()
+
+_OBSERVER = "gpubudget-observer"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_to(parser)
+    marker.add_ini_to(parser)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    if "GPUBUDGET_WORKER" in os.environ:
+        from pytest_gpubudget.plugin.worker import Worker
+
+        config.pluginmanager.register(Worker(config), _OBSERVER)
+    return (yield)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", marker.HELP)
+    plugins, option = config.pluginmanager, config.option
+    if plugins.has_plugin(_OBSERVER):  # A worker, which reports to the pytest that started it.
+        return
+    options.validate(config)
+    marker.ini_defaults(config)
+    if options.is_measuring(config):
+        from pytest_gpubudget.plugin.judge import Judge
+
+        plugins.register(Judge(config), _OBSERVER)
+    if option.gpubudget_prune:
+        from pytest_gpubudget.plugin.prune import Inventory
+
+        plugins.register(Inventory(config), Inventory.NAME)
+    if hasattr(config, "workerinput"):  # Under xdist, the controller alone writes and reports.
+        return
+    if options.is_measuring(config) or option.gpubudget_strict or option.gpubudget_report:
+        from pytest_gpubudget.plugin.results import Results
+
+        plugins.register(Results(config))
+    else:
+        plugins.register(_Reminder())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if RECORD in item.stash:  # From an earlier attempt of a test that is rerun.
+        del item.stash[RECORD]
+    if marker.is_marked(item):
+        marker.settings_for(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if RECORD in item.stash or marker.is_marked(item) or marker.uses_profiler(item):
+        record = item.stash.get(RECORD, {}) if report.when == "call" else {}
+        report.gpubudget = record  # type: ignore[attr-defined]
+    return report
+
+
+class _Reminder:
+    """Says that budgets were not checked, in a run that measures nothing."""
+
+    def __init__(self) -> None:
+        self._tests: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "gpubudget"):
+            self._tests.add(report.nodeid)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._tests:
+            from pytest_gpubudget.report.text import not_checked_line
+
+            terminalreporter.write_line(not_checked_line(len(self._tests)))
+
+
+@pytest.fixture(scope="session")
+def gpubudget_device(pytestconfig: pytest.Config) -> torch.device:
+    """The torch.device that budgets are measured on, for models that tests share."""
+    observer = pytestconfig.pluginmanager.get_plugin(_OBSERVER)
+    device: torch.device = observer.get_device() if observer else options.device(pytestconfig)
+    return device
+
+
+@pytest.fixture
+def profiler(request: pytest.FixtureRequest, gpubudget_device: torch.device) -> Profiler:
+    """Runs training under measurement: profiler(step), profiler.steps(loader), .measure(name)."""
+    from pytest_gpubudget.profiler import Profiler
+
+    if observer := request.config.pluginmanager.get_plugin(_OBSERVER):
+        measuring: Profiler = observer.profiler_for(request.node)
+        return measuring
+
+    def skip(figure: str) -> NoReturn:
+        reason = f"{figure} is measured only with --gpu-budget or --update-baselines"
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+
+    return Profiler(gpubudget_device, unmeasured=skip)

@@ -1,0 +1,133 @@
+"""Collects the tests' records, then writes baselines and reports and prints the summary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from pytest_gpubudget.baselines.format import decode_entry
+from pytest_gpubudget.baselines.store import Key, Store
+from pytest_gpubudget.files import write_atomically
+from pytest_gpubudget.gate import key_for
+from pytest_gpubudget.plugin import options
+from pytest_gpubudget.plugin.prune import Inventory
+from pytest_gpubudget.report import document, markdown, terminal
+from pytest_gpubudget.report.text import not_checked_line, one_line
+from pytest_gpubudget.units import counted
+
+_RENDERERS = {"json": document.render, "md": markdown.render}
+
+
+@dataclass
+class _Test:
+    outcome: str = "interrupted"
+    #: The first line of what made the test fail or be skipped.
+    reason: str | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    finished: bool = False
+
+
+class Results:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._reports = options.reports(config)
+        self._tests: dict[str, _Test] = {}
+        self._document: dict[str, Any] | None = None
+        self._notes: list[str] = []
+        self._errors: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        record = getattr(report, "gpubudget", None)
+        if record is None and report.nodeid not in self._tests:
+            return
+        if report.when == "setup":  # Each attempt of a test that is rerun starts afresh.
+            self._tests[report.nodeid] = _Test()
+        test = self._tests.setdefault(report.nodeid, _Test())
+        test.record = record or test.record
+        test.finished = report.when == "teardown"
+        is_subtest = hasattr(report, "context")
+        counts = not report.passed if report.when != "call" else report.failed or not is_subtest
+        if counts and test.outcome != "failed":
+            test.outcome, test.reason = _outcome(report), _reason(report)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        option = self._config.option
+        if option.collectonly or option.setuponly or option.setupplan:
+            return
+        self._document = document.build(
+            [(nodeid, t.outcome, t.reason, t.record) for nodeid, t in self._tests.items()],
+            mode="update" if option.gpubudget_update else "check" if option.gpubudget else "off",
+        )
+        if option.gpubudget_update:
+            self._update(self._document["environment"])
+        for name, path in self._reports:
+            try:
+                text = _RENDERERS[name](self._document)
+                write_atomically(path, text.encode(errors="backslashreplace"))
+                self._notes.append(f"Wrote the report {path}")
+            except OSError as error:
+                self._errors.append(f"Cannot write the report {path}: {error.strerror}")
+        if option.gpubudget_strict and not self._document["summary"]["measured"]:
+            hint = "" if options.is_measuring(self._config) else " without --gpu-budget"
+            self._errors.append(f"--gpu-budget-strict: nothing was measured{hint}")
+        if self._errors and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _update(self, environment: dict[str, Any]) -> None:
+        store = Store(options.baselines(self._config))
+        entries = {
+            key_for(kind, test.record["environment"], nodeid): decode_entry(entry, kind, nodeid)
+            for nodeid, test in self._tests.items()
+            if test.finished and test.outcome in ("passed", "xpassed")
+            for kind, entry in test.record.get("baselines", {}).items()
+        }
+        errors = store.save(entries)
+        if not errors and (saved := {key.nodeid for key, entry in entries.items() if entry}):
+            self._notes.append(f"Baselines of {counted(len(saved), 'test')} are in {store.root}")
+        if inventory := self._config.pluginmanager.get_plugin(Inventory.NAME):
+
+            def is_gone(key: Key) -> bool:
+                # Another environment may collect other tests, such as its own parameters.
+                is_here = environment.get(f"{key.kind}_key", key.environment) == key.environment
+                return bool(
+                    inventory.module_is_gone(key.nodeid)
+                    or (is_here and inventory.test_is_gone(key.nodeid))
+                )
+
+            dropped, more_errors = store.prune(is_gone)
+            errors += more_errors
+            self._notes += [f"Pruned {one_line(nodeid)}" for nodeid in dropped] or [
+                "Nothing to prune"
+            ]
+        self._errors += dict.fromkeys(map(str, errors))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._document is None:
+            return
+        if options.is_measuring(self._config):
+            terminalreporter.write_sep("=", "GPU budgets")
+            for line in terminal.render(self._document, verbose=self._config.option.verbose > 0):
+                terminalreporter.write_line(line)
+        elif self._tests:
+            terminalreporter.write_line(not_checked_line(len(self._tests)))
+        for note in self._notes:
+            terminalreporter.write_line(note)
+        for error in self._errors:
+            terminalreporter.write_line(f"ERROR: {error}", red=True, bold=True)
+
+
+def _outcome(report: pytest.TestReport) -> str:
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed"
+    return report.outcome
+
+
+def _reason(report: pytest.TestReport) -> str | None:
+    if report.passed:
+        return None
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext).strip().partition("\n")[0]

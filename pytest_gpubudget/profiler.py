@@ -1,0 +1,169 @@
+"""The object behind the `profiler` fixture. It works in a plain script too."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from pytest_gpubudget.errors import GpuBudgetError, SettingError
+from pytest_gpubudget.measure.backend import backend_for, resolve_device
+from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter, as_loss
+from pytest_gpubudget.measure.recording import Recording
+from pytest_gpubudget.measure.tensors import Holding, reachable
+from pytest_gpubudget.result import Result
+
+T = TypeVar("T")
+
+
+class Profiler:
+    """Runs training under measurement.
+
+    With `unmeasured`, it only runs the code, and calls that with the name of any figure that is
+    read. The plugin passes `meter`, to share it with the test's marker.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str = "auto",
+        *,
+        meter: Meter | None = None,
+        unmeasured: Callable[[str], NoReturn] | None = None,
+    ) -> None:
+        self.device = device if isinstance(device, torch.device) else resolve_device(device)
+        #: Stored with the results: data size, notes.
+        self.extra_info: dict[str, Any] = {}
+        #: Every measurement so far, by name.
+        self.results: dict[str, Result] = {}
+        self._unmeasured = unmeasured
+        self._meter = None if unmeasured else meter or Meter(backend_for(self.device))
+        self._is_repeating = False
+
+    def __call__(
+        self,
+        step: Callable[..., object],
+        *args: object,
+        name: str | None = None,
+        steps: int | None = None,
+        warmup: int | None = None,
+        items: float | None = None,
+    ) -> Result:
+        """Warms up, repeats `step(*args)`, and records a scalar that it returns as the loss.
+
+        With `steps` and `warmup`, their sum is the exact number of calls. Without `steps`, it
+        samples until the median is stable or a time cap is met. `items` is samples a step.
+        """
+        __tracebackhide__ = True
+        _check_step(step)
+        _check_count("steps", steps, least=1)
+        _check_count("warmup", warmup, least=0)
+        result = self._new_result(name, items)
+        self._is_repeating = True
+        try:
+            if self._meter is None:
+                losses = [as_loss(step(*args)) for _ in range(steps or 1)]
+                if steps is not None:  # One call is not the training that the test reasons about.
+                    result._losses = [loss for loss in losses if loss is not None]
+            else:
+                with self._recording(self._meter, result, items, step, args) as recording:
+                    self._meter.repeat(recording, lambda: step(*args), steps, warmup)
+        finally:
+            self._is_repeating = False
+        return result
+
+    def steps(
+        self, loader: Iterable[T], name: str | None = None, *, items: float | None = None
+    ) -> Iterator[T]:
+        """Measures the loop over it. An iteration, with the fetch of its batch, is a step."""
+        __tracebackhide__ = True
+        result = self._new_result(name, items)
+        return (
+            iter(loader) if self._meter is None else self._loop(self._meter, loader, result, items)
+        )
+
+    def _loop(
+        self, meter: Meter, loader: Iterable[T], result: Result, items: float | None
+    ) -> Iterator[T]:
+        with self._recording(meter, result, items, loader) as recording:
+            recording.begin_step()
+            batches = iter(loader)
+            while True:
+                try:
+                    yield next(batches)  # Not through a variable, which would keep it alive.
+                except StopIteration:
+                    return
+                except GeneratorExit:
+                    meter.end_step(recording)
+                    raise
+                meter.end_step(recording)
+                recording.begin_step()
+
+    @contextmanager
+    def measure(self, name: str | None = None, *, items: float | None = None) -> Iterator[Result]:
+        """Measures the block once. The result has its figures when the block has ended."""
+        result = self._new_result(name, items)
+        if self._meter is None:
+            yield result
+            return
+        with self._recording(self._meter, result, items) as recording:
+            recording.begin_step()
+            yield result
+            self._meter.end_step(recording)
+
+    @contextmanager
+    def _recording(
+        self, meter: Meter, result: Result, items: float | None, *used: object
+    ) -> Iterator[Recording]:
+        # Outside a test's body, nothing has been tracked yet: count what the call can reach.
+        with meter.active(lambda: [Holding("the step", reachable(used), [])]):
+            recording = meter.begin(result.name)
+            recording.items = items
+            try:
+                yield recording
+            finally:
+                result._measurement = meter.finish(recording)
+
+    def _new_result(self, name: str | None, items: float | None) -> Result:
+        __tracebackhide__ = True
+        if self._is_repeating:
+            raise GpuBudgetError("A measurement cannot begin inside the step of profiler(step)")
+        if name is not None and not (isinstance(name, str) and name):
+            raise SettingError(f"name: expected a string that is not empty, got {name!r}")
+        if items is not None and not (
+            isinstance(items, int | float) and not isinstance(items, bool) and 0 < items < math.inf
+        ):
+            raise SettingError(f"items: expected a number above zero, got {items!r}")
+        unique = stem = name or DEFAULT_NAME
+        count = 1
+        while unique in self.results:
+            count += 1
+            unique = f"{stem}#{count}"
+        self.results[unique] = Result(unique, self._unmeasured)
+        return self.results[unique]
+
+
+def _check_step(step: object) -> None:
+    __tracebackhide__ = True
+    if not callable(step):
+        raise SettingError(
+            f"profiler(step) needs a function, got a {type(step).__name__}: pass step, not step()"
+        )
+    if (
+        inspect.iscoroutinefunction(step)
+        or inspect.isgeneratorfunction(step)
+        or inspect.isasyncgenfunction(step)
+    ):
+        raise SettingError(
+            "profiler(step) cannot run an async or generator function: use "
+            "`for _ in profiler.steps(range(n))` or `with profiler.measure()` around it"
+        )
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    __tracebackhide__ = True
+    if value is not None and (type(value) is not int or value < least):
+        raise SettingError(f"{name}: expected a whole number of at least {least}, got {value!r}")

@@ -1,0 +1,156 @@
+"""The table and the sentences that the terminal and the Markdown report share, as plain text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_gpubudget.report.document import peak_of
+from pytest_gpubudget.units import counted, format_change, format_duration, format_size
+
+Json = Mapping[str, Any]
+
+HEADERS = ("test", "peak", "budget", "baseline", "change", "step time", "verdict")
+ALIGNMENT = ("left", "right", "right", "right", "right", "right", "left")
+
+_NOTHING = "-"
+_WORST_FIRST = ("fail", "inconclusive", "no-baseline", "improved", "pass")
+
+
+def rows(document: Json) -> Iterator[list[str]]:
+    for test in document["tests"]:
+        for measurement in test["measurements"]:
+            yield _row(test, measurement)
+        if not test["measurements"]:
+            yield [test["nodeid"], *[_NOTHING] * 5, _verdict(test, test["checks"])]
+
+
+def _row(test: Json, measurement: Json) -> list[str]:
+    checks = [c for c in test["checks"] if c["measurement"] in (None, measurement["name"])]
+    by_kind = {check["kind"]: check for check in checks}
+    peak, metric = peak_of(test, measurement)
+    memory, time = by_kind.get("memory", {}), by_kind.get("time", {})
+
+    step = _NOTHING
+    if measurement["step_ms"] is not None:
+        own_s = measurement["step_ms"] / 1e3
+        step_s = time.get("value") or own_s
+        step = format_duration(step_s)
+        if measurement["step_includes_tracking"] and abs(step_s / own_s - 1) < 1e-9:
+            step += "*"
+        if time.get("reference"):
+            step += f" ({_change(time)})"
+    return [
+        _label(test, measurement["name"]),
+        _size(peak) + ("" if metric == "allocated" else f" {metric}"),
+        _size(test["budget_bytes"]),
+        _size(memory.get("reference")),
+        _change(memory),
+        step,
+        _verdict(test, checks),
+    ]
+
+
+def _label(test: Json, name: str | None) -> str:
+    return str(test["nodeid"]) + ("" if name in (None, "default") else f" [{name}]")
+
+
+def _size(size_bytes: float | None) -> str:
+    return _NOTHING if size_bytes is None else format_size(size_bytes)
+
+
+def _change(check: Json) -> str:
+    if not check.get("value") or not check.get("reference"):
+        return _NOTHING
+    return format_change(check["value"] / check["reference"] - 1)
+
+
+def _verdict(test: Json, checks: list[Json]) -> str:
+    verdicts = {check["verdict"] for check in checks}
+    worst = next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "not checked")
+    if test["outcome"] == "passed":
+        return worst
+    if test["outcome"] != "failed":
+        return str(test["outcome"])
+    kinds = dict.fromkeys(check["kind"] for check in checks if check["verdict"] == "fail")
+    if kinds:
+        return f"FAILED ({', '.join(kinds)})"
+    # The row of a measurement that held, in a test that another of its measurements failed.
+    if any(check["verdict"] == "fail" for check in test["checks"]):
+        return worst
+    return f"FAILED ({worst})" if worst in ("inconclusive", "no-baseline") else "FAILED"
+
+
+def device_line(document: Json) -> str | None:
+    environment = document["environment"]
+    if not environment:
+        return None
+    if environment["source"] == "cpu":
+        name, figure = environment["cpu"], "CPU tensor bytes, not GPU memory"
+    else:
+        name, figure = environment["gpu"], f"{environment['source']} GPU memory"
+    device, torch = environment["device"], environment["torch"]
+    return f"Device: {device}, {name}, torch {torch}. Peaks are {figure}."
+
+
+def headroom_lines(document: Json) -> Iterator[str]:
+    summary, environment = document["summary"], document["environment"]
+    if not summary["measured"]:
+        return
+    capacity = environment["gpu_memory_bytes"] or environment["host_memory_bytes"]
+    whose = "the card's" if environment["gpu"] else "the host's"
+    for title, key in (("Largest peak", "largest_peak_bytes"), ("Suite total", "total_peak_bytes")):
+        room = capacity - summary[key]
+        verdict = (
+            f"headroom {format_size(room)} ({room / capacity:.1%})"
+            if room >= 0
+            else f"no headroom: {format_size(-room)} over, if all ran at once"
+        )
+        yield f"{title}: {format_size(summary[key])} of {whose} {format_size(capacity)}, {verdict}"
+
+
+def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str]]:
+    """A test's label and a message, for all that the table cannot say."""
+    for test in document["tests"]:
+        passed = test["outcome"] in ("passed", "xpassed")
+        updates: dict[str, list[str]] = {}
+        for check in test["checks"]:
+            label = _label(test, check["measurement"])
+            verdict, message = check["verdict"], check["message"].partition("\n")[0]
+            if document["mode"] == "update" and verdict == "pass" and check["kind"] != "budget":
+                if passed:
+                    updates.setdefault(label, []).append(message)
+            elif verdict == "inconclusive":
+                yield label, f"inconclusive: {message}"
+            elif everything or verdict in ("fail", "improved"):
+                yield label, message
+        yield from ((label, "; ".join(messages)) for label, messages in updates.items())
+        if test["reason"] and all(check["verdict"] != "fail" for check in test["checks"]):
+            yield test["nodeid"], f"{test['outcome']}: {test['reason']}"
+        if document["mode"] == "update" and not passed and test["outcome"] != "skipped":
+            yield test["nodeid"], "no baseline was written, as the test did not pass"
+        yield from ((test["nodeid"], f"warning: {warning}") for warning in test["warnings"])
+
+
+def count_lines(document: Json) -> Iterator[str]:
+    """Accounts for all that was skipped, not measured or not compared."""
+    summary, tests = document["summary"], document["tests"]
+    if not tests:
+        yield "Nothing was measured: no test ran that has the gpu_budget marker or a profiler."
+        return
+    outcomes = ", ".join(f"{count} {name}" for name, count in sorted(summary["outcomes"].items()))
+    line = f"{counted(summary['tests'], 'test')}: {outcomes}."
+    if unmeasured := summary["tests"] - summary["measured"]:
+        line += f" Memory was not measured in {unmeasured}."
+    if verdicts := [f"{n} {v}" for v in _WORST_FIRST if (n := summary["verdicts"].get(v))]:
+        line += f" Checks: {', '.join(verdicts)}."
+    yield line
+    reasons: Counter[str] = Counter()
+    for test in tests:
+        missing = [c["message"] for c in test["checks"] if c["verdict"] == "no-baseline"]
+        reasons.update(dict.fromkeys(missing + test["not_checked"], 1))
+    for reason, count in reasons.items():
+        yield f"{counted(count, 'test')}: {reason[0].lower()}{reason[1:]}."
+    if any("*" in row[HEADERS.index("step time")] for row in rows(document)):
+        yield "* includes the cost of tracking memory."

@@ -1,0 +1,13 @@
+"""Small pieces of text. Cheap to import, as a run that measures nothing uses them too."""
+
+from __future__ import annotations
+
+
+def one_line(text: str) -> str:
+    """Users' text with its line breaks and control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def not_checked_line(tests: int) -> str:
+    plural = "" if tests == 1 else "s"
+    return f"gpubudget: budgets were not checked for {tests} test{plural}; use --gpu-budget"

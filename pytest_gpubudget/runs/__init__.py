@@ -1,0 +1,1 @@
+"""Running a test again in fresh processes: `pool` starts workers, `server` is their inside."""
