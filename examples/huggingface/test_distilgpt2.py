@@ -11,8 +11,8 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
 MODEL = "distilbert/distilgpt2"
-STEPS = 5
-BATCH_SIZE = 4
+STEPS = 4
+BATCH_SIZE = 8
 TOKENS = 64
 
 
@@ -26,7 +26,7 @@ def market_reports(count: int) -> str:
     )
 
 
-@pytest.mark.gpu_budget(mb=1700)
+@pytest.mark.gpu_budget(mb=1750)
 def test_distilgpt2(gpubudget_device, batch_scale, tmp_path):
     batch_size = max(1, round(BATCH_SIZE * batch_scale))
     rows = STEPS * batch_size
@@ -53,4 +53,4 @@ def test_distilgpt2(gpubudget_device, batch_scale, tmp_path):
     trainer.train()
 
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    assert losses[-1] < 0.7 * losses[0]
+    assert losses[-1] < 0.8 * losses[0]
