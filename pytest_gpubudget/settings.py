@@ -95,7 +95,7 @@ def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
             name, parse = _KEYWORDS[keyword]
             try:
                 fields[name] = parse(value)
-            except SettingError as error:
+            except ValueError as error:
                 raise SettingError(f"{keyword}: {error}") from None
         elif keyword not in _UNSUPPORTED:
             close = difflib.get_close_matches(keyword.lower(), _KEYWORDS, n=1)

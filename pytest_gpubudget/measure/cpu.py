@@ -115,9 +115,6 @@ class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
     ledger: _Ledger | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -181,7 +178,7 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self._ledger = _Ledger()
-        self._mode = _Mode()
+        self._mode = _Mode()  # type: ignore[no-untyped-call]
         self._hooks = ExitStack()
         self._fixture_bytes: dict[str, int] = {}
 
@@ -213,7 +210,7 @@ class CpuBackend:
         start_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
         def start_tracked_thread(thread: threading.Thread) -> None:
-            with _pushed(_Mode()):
+            with _pushed(_Mode()):  # type: ignore[no-untyped-call]
                 start_thread(thread)
 
         if hasattr(torch.compiler, "set_stance"):

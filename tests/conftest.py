@@ -1,0 +1,113 @@
+import json
+import os
+import sys
+import sysconfig
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+from _pytest.pytester import SysModulesSnapshot
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+HEADER = """\
+import os, time
+import pytest, torch
+from torch import nn
+
+def mib(size, device="cpu"):
+    return torch.zeros(int(size * 2**20), dtype=torch.uint8, device=device)
+
+def knob(name, default):
+    return float(os.environ.get(name, default))
+
+"""
+
+
+@pytest.fixture(autouse=True)
+def keep_libraries_imported(monkeypatch):
+    """pytester unloads what a run imported, and torch cannot be imported twice."""
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("platlib"))
+
+    def is_library(name):
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or libraries[0]
+        return name.startswith(("pytest_gpubudget", "torch")) or file.startswith(libraries)
+
+    create = SysModulesSnapshot.__init__
+    monkeypatch.setattr(
+        SysModulesSnapshot, "__init__", lambda self, preserve=None: create(self, is_library)
+    )
+
+
+class Suite:
+    """A user's project, run through pytest. Its report comes back parsed."""
+
+    def __init__(self, pytester, monkeypatch):
+        self.pytester = pytester
+        self.path = pytester.path
+        self._monkeypatch = monkeypatch
+        self.ini()
+
+    def ini(self, *lines):
+        base = ["[pytest]", "asyncio_default_fixture_loop_scope = function"]
+        self.pytester.makeini("\n".join([*base, *lines]))
+
+    def write(self, source, name="test_it.py"):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(HEADER + textwrap.dedent(source))
+
+    def run(self, *args, fresh=False, device="cpu", **knobs):
+        report = self.path / "report.json"
+        report.unlink(missing_ok=True)
+        args = (f"--gpu-budget-device={device}", f"--gpu-budget-report={report}", *args)
+        with self._monkeypatch.context() as patch:
+            for name, value in knobs.items():
+                patch.setenv(name, str(value))
+            run = self.pytester.runpytest_subprocess if fresh else self.pytester.runpytest_inprocess
+            result = run(*args)
+        result.text = result.stdout.str() + result.stderr.str()
+        result.report = json.loads(report.read_text()) if report.exists() else {"tests": []}
+        result.tests = {t["nodeid"].partition("::")[2]: view(t) for t in result.report["tests"]}
+        return result
+
+    def check(self, *args, **options):
+        return self.run("--gpu-budget", *args, **options)
+
+    def update(self, *args, **options):
+        return self.run("--update-baselines", *args, **options)
+
+    def baselines(self, pattern="**/*.json"):
+        folder = self.path / "baselines"
+        return {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.glob(pattern)}
+
+
+def view(test):
+    peaks = [m["memory"]["peak_allocated_bytes"] for m in test["measurements"]]
+    peaks = [peak and peak / 2**20 for peak in peaks]
+    return SimpleNamespace(
+        **test,
+        peaks=peaks,
+        peak=peaks[0] if peaks else None,
+        verdicts={check["kind"]: check["verdict"] for check in test["checks"]},
+        by_kind={check["kind"]: check for check in test["checks"]},
+    )
+
+
+@pytest.fixture
+def suite(pytester, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setitem(os.environ, "PYTHONDONTWRITEBYTECODE", "1")
+    return Suite(pytester, monkeypatch)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """Two threads on two busy cores can be tens of times slower than one."""
+    import torch
+
+    torch.set_num_threads(1)
