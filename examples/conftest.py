@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 
 import pytest
-from trading.allocator import keep_freed_memory
 from trading.bars import Bars, synthetic_bars
 from trading.parquet import BarsError, read_bars
 
@@ -31,7 +30,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    keep_freed_memory()
     if path := config.getoption("bars"):
         try:
             config.stash[_OWN_BARS] = read_bars(config.invocation_params.dir / path.expanduser())

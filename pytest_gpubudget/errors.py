@@ -15,3 +15,7 @@ class BaselineError(GpuBudgetError):
 
 class RunError(GpuBudgetError):
     """A run in a fresh process gave no timing."""
+
+
+class NoSuchTest(RunError):
+    """A fresh process collected no test with the id that was asked for."""

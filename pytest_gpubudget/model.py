@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Source = Literal["measured", "predicted", "cpu"]
 Metric = Literal["allocated", "reserved", "process"]
-Kind = Literal["budget", "memory", "time"]
+Kind = Literal["budget", "memory", "time", "work"]
 Verdict = Literal["pass", "fail", "improved", "inconclusive", "no-baseline"]
+
+COUNTERS = ("operators", "flops", "bytes", "syncs")
 
 
 @dataclass(frozen=True)
@@ -70,21 +72,69 @@ class Host:
     cpu_percent: float | None = None
 
 
+class Step(NamedTuple):
+    """One timed step. Helpers are the process's other threads and its children."""
+
+    wall_s: float
+    cpu_s: float = 0.0
+    helpers_cpu_s: float = 0.0
+    #: Time spent ready to run, but without a core.
+    wait_s: float = 0.0
+    helpers_wait_s: float = 0.0
+    #: The two parts of the latest reference step.
+    python_s: float = 1.0
+    torch_s: float | None = 1.0
+
+
 @dataclass(frozen=True)
 class Run:
     """One process's timing of one measurement: a single sample for the t-test."""
 
-    #: The median step.
+    #: The median step, as the clock showed it.
     step_s: float
-    #: The least that the step can have taken if it had never had to wait for a core.
-    quiet_s: float
-    #: The median time of a fixed loop that uses no torch, run between the steps.
-    reference_s: float
+    #: The mean step of the median block, without warm-up and without waiting for a core.
+    cost_s: float
+    #: Equal to `cost_s`, unless helpers waited too: then the true cost lies between the two.
+    least_s: float
+    #: The share of the cost that is computing, not sleep or I/O. None on a GPU.
+    busy: float | None
+    #: The two parts of the reference step.
+    python_s: float
+    torch_s: float | None
     #: An upper estimate of what memory tracking added to a step; 0 if it was off.
     overhead_s: float = 0.0
     #: What the GPU reported that makes times untrustworthy.
     disturbance: str | None = None
     threads: int = 1
+
+    @property
+    def is_clear(self) -> bool:
+        return self.least_s == self.cost_s and self.disturbance is None
+
+
+@dataclass(frozen=True)
+class Count:
+    """A counter in the lightest, the middle and the heaviest step."""
+
+    low: int
+    median: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the steps did, apart from the first. None of it depends on the machine's speed."""
+
+    steps: int
+    #: By the names in COUNTERS.
+    counts: dict[str, Count]
+    #: Graphs that torch.compile made in those steps, in all.
+    recompiles: int | None
+    #: By operator: mean calls a step, and the user's line that makes most of them.
+    calls: dict[str, float]
+    lines: dict[str, str]
+    #: By counter: the operator and line that add most to it.
+    largest: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -95,6 +145,9 @@ class Measurement:
     gpu: GpuStatus | None = None
     #: None if no step finished.
     run: Run | None = None
+    work: Work | None = None
+    #: Kept only in a run that took turns with another, to be paired with that run's.
+    steps: tuple[Step, ...] = ()
     #: Each step after the warm-up.
     times_s: tuple[float, ...] = ()
     #: Each scalar that the step returned, warm-up included.
@@ -109,17 +162,32 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class WorkBaseline:
+    steps: int
+    counts: dict[str, Count]
+    calls: dict[str, float]
+    torch: str
+    recompiles: int | None = None
+
+
+@dataclass(frozen=True)
 class MemoryBaseline(Peaks):
     torch: str = ""
+    work: WorkBaseline | None = None
 
 
 @dataclass(frozen=True)
 class TimeBaseline:
-    #: The median step of each run.
+    #: Each run's cost at the pace of the reference step below, and its raw median step.
     runs_ms: tuple[float, ...]
-    reference_ms: float
+    raw_ms: tuple[float, ...]
+    #: The two parts of the reference step.
+    python_ms: float
+    torch_ms: float | None
     threads: int
     torch: str
+    #: The runs are only upper bounds, as the machine was busy throughout.
+    disturbed: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,6 +200,9 @@ class Check:
     #: What was seen and what it was held against: bytes, or seconds for a time.
     value: float | None = None
     reference: float | None = None
-    #: For a time: the 95% interval of the relative change, and Welch's one-sided p.
+    #: The relative change that was judged, and its 95% interval, which is a point if it is exact.
+    change: float | None = None
     interval: tuple[float, float] | None = None
+    #: For a time: the one-sided p, and the smallest slowdown that could have failed.
     p: float | None = None
+    detectable: float | None = None

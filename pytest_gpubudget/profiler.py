@@ -89,7 +89,7 @@ class Profiler:
         self, meter: Meter, loader: Iterable[T], result: Result, items: float | None
     ) -> Iterator[T]:
         with self._recording(meter, result, items, loader) as recording:
-            recording.begin_step()
+            meter.begin_step(recording)
             batches = iter(loader)
             while True:
                 try:
@@ -100,7 +100,7 @@ class Profiler:
                     meter.end_step(recording)
                     raise
                 meter.end_step(recording)
-                recording.begin_step()
+                meter.begin_step(recording)
 
     @contextmanager
     def measure(self, name: str | None = None, *, items: float | None = None) -> Iterator[Result]:
@@ -110,7 +110,7 @@ class Profiler:
             yield result
             return
         with self._recording(self._meter, result, items) as recording:
-            recording.begin_step()
+            self._meter.begin_step(recording)
             yield result
             self._meter.end_step(recording)
 

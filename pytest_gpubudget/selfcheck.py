@@ -181,6 +181,6 @@ def _out_of_memory(device: torch.device) -> Iterator[Reading]:
     meter = Meter(backend_for(device))
     with suppress(torch.OutOfMemoryError), meter.whole_test():
         overfill()
-    yield Reading("out of memory: what was held", "bytes", 128 * MIB, meter.bytes_at_error)
+    yield Reading("out of memory: what was held", "bytes", 128 * MIB, meter.final_bytes)
     peak = _peak(device, lambda: _tensor(device, 32))
     yield Reading("out of memory: the next test starts clean", "bytes", 32 * MIB, peak)

@@ -26,6 +26,7 @@ class Settings:
     step_s: float | None = None
     slowdown: float | None = 0.10
     growth: Margin | None = DEFAULT_GROWTH
+    work: float | None = 0.10
     rerun: bool = False
 
 
@@ -53,6 +54,10 @@ def _growth(value: object) -> Margin | None:
     return None if _is_none(value) else units.parse_margin(value)
 
 
+def _work(value: object) -> float | None:
+    return None if _is_none(value) else units.parse_share(value)
+
+
 def _metric(value: object) -> str:
     name = value.strip().lower() if isinstance(value, str) else None
     if name not in get_args(Metric):
@@ -74,13 +79,13 @@ _KEYWORDS: dict[str, tuple[str, Parser]] = {
     "step_ms": ("step_s", _positive_or_none(units.parse_duration)),
     "slowdown": ("slowdown", _positive_or_none(units.parse_share)),
     "growth": ("growth", _growth),
+    "work": ("work", _work),
     "rerun": ("rerun", _flag),
 }
 
 # Names of the fixed interface whose feature does not exist. Turning one off is accepted, as
 # that is what happens; asking for one is an error, so that nobody believes it is checked.
 _UNSUPPORTED = {
-    "work": "counting operators",
     "leaks": "leak detection",
     "gpu": "predicting for a named card",
     "fake": "running on tensors without data",

@@ -1,4 +1,4 @@
-"""Comparisons of two samples of positive numbers.
+"""Comparisons of samples of positive numbers.
 
 Times vary by factors, so everything is done on logarithms: means are geometric, and a change
 is a ratio minus one.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import statistics
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,10 +16,38 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class Comparison:
-    change: float
-    interval: tuple[float, float]
-    #: One-sided, for "the new sample is larger". None for a sample of one.
-    p: float | None
+    """A difference of mean logarithms, with its standard error and degrees of freedom."""
+
+    difference: float
+    error: float
+    freedom: float
+
+    @property
+    def change(self) -> float:
+        return math.expm1(self.difference)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        reach = self._reach((1 - CONFIDENCE) / 2)
+        return _as_change(self.difference - reach), _as_change(self.difference + reach)
+
+    @property
+    def p(self) -> float:
+        """One-sided, for "the new sample is larger"."""
+        from scipy import special  # Student's t, without the seconds that scipy.stats imports for.
+
+        if self.error == 0:
+            return 0.5 if self.difference == 0 else float(self.difference < 0)
+        return float(special.stdtr(self.freedom, -self.difference / self.error))
+
+    def detectable(self, alpha: float) -> float:
+        """The smallest change that would have had a p below `alpha`."""
+        return _as_change(self._reach(alpha))
+
+    def _reach(self, tail: float) -> float:
+        from scipy import special
+
+        return -float(special.stdtrit(self.freedom, tail)) * self.error
 
 
 def centre(sample: Sequence[float]) -> float:
@@ -36,28 +63,31 @@ def spread(sample: Sequence[float]) -> float:
     return statistics.stdev(_logs(sample))
 
 
-def compare(new: Sequence[float], old: Sequence[float]) -> Comparison:
-    """Welch's t-test. One new value has no p, and gets the old sample's prediction interval."""
-    from scipy import stats
+def welch(new: Sequence[float], old: Sequence[float], drift: float = 0.0) -> Comparison:
+    """Welch's t-test. `drift` is the deviation of an offset that all of one sample shares.
 
-    new_logs, old_logs = _logs(new), _logs(old)
-    difference = statistics.fmean(new_logs) - statistics.fmean(old_logs)
-    p: float | None
+    One new value is taken to vary as the old ones do, which gives a prediction interval.
+    """
+    old_part = spread(old) ** 2 / len(old)
     if len(new) == 1:
-        quantile = stats.t.ppf((1 + CONFIDENCE) / 2, len(old) - 1)
-        reach, p = quantile * spread(old) * math.sqrt(1 + 1 / len(old)), None
-    elif len(set(new_logs)) == len(set(old_logs)) == 1:
-        reach, p = 0.0, 0.0 if new[0] > old[0] else 1.0 if new[0] < old[0] else 0.5
+        parts = [(old_part + spread(old) ** 2, len(old) - 1)]
     else:
-        with warnings.catch_warnings():
-            # scipy warns of lost precision when one sample is constant.
-            warnings.simplefilter("ignore", RuntimeWarning)
-            test = stats.ttest_ind(new_logs, old_logs, equal_var=False, alternative="greater")
-        # The lower end of a one-sided 97.5% interval is that of the two-sided 95% one.
-        reach = max(0.0, difference - test.confidence_interval((1 + CONFIDENCE) / 2).low)
-        p = float(test.pvalue)
-    low, middle, high = (math.expm1(min(difference + d, 700)) for d in (-reach, 0, reach))
-    return Comparison(middle, (low, high), p)
+        parts = [(old_part, len(old) - 1), (spread(new) ** 2 / len(new), len(new) - 1)]
+    variance = sum(part for part, _ in parts) + drift**2
+    # Welch-Satterthwaite. The drift is assumed, not estimated, so it has no term here.
+    doubt = sum((part / variance) ** 2 / freedom for part, freedom in parts) if variance else 0
+    difference = statistics.fmean(_logs(new)) - statistics.fmean(_logs(old))
+    return Comparison(difference, math.sqrt(variance), 1 / max(doubt, 1e-6))
+
+
+def paired(new: Sequence[float], old: Sequence[float], drift: float = 0.0) -> Comparison:
+    """The paired t-test, for two or more pairs."""
+    ratios = [a / b for a, b in zip(new, old, strict=True)]
+    return welch(ratios, [1.0, 1.0], drift)
+
+
+def _as_change(log: float) -> float:
+    return math.expm1(min(log, 700))
 
 
 def _logs(sample: Sequence[float]) -> list[float]:

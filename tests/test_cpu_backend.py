@@ -139,6 +139,13 @@ def floats():
     return torch.ones(MIB // 4)
 
 
+def csr(values):
+    rows, columns = torch.tensor([0, len(values)]), torch.arange(len(values))
+    return torch.sparse_csr_tensor(
+        rows, columns, values, size=(1, len(values)), check_invariants=False
+    )
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("work", "expected"),
@@ -149,7 +156,7 @@ def floats():
         (lambda: torch.ones(1).expand(MIB), 4),
         (lambda: floats().to("meta").repeat(64), MIB),
         (lambda: floats().to_sparse(), 4 * MIB),
-        (lambda: torch.ones(1, MIB // 4).to_sparse_csr(), 4 * MIB + 16),
+        (lambda: csr(floats()), 3 * MIB + 16),
         (lambda: floats().to_mkldnn(), 2 * MIB),
         (lambda: Wrapped(floats()) + 1, 2 * MIB),
         (lambda: floats().as_subclass(type("Sub", (torch.Tensor,), {})) + 1, 2 * MIB),

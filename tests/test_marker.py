@@ -203,7 +203,9 @@ def test_host_memory_includes_spikes_and_children(suite):
     assert "Host memory budget (host_mb) exceeded" in result.text
 
 
-@pytest.mark.parametrize("style", ["def test_it():", "class T(unittest.TestCase):\n def test_it(_):"])
+@pytest.mark.parametrize(
+    "style", ["def test_it():", "class T(unittest.TestCase):\n def test_it(_):"]
+)
 def test_out_of_memory_is_a_failed_budget_and_frees_the_tensors(suite, style):
     suite.write(f"""
 import unittest, weakref

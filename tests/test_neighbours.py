@@ -62,7 +62,9 @@ def test_xdist_gives_the_same_peaks_and_baselines(suite):
 def test_a_failure_names_what_the_fixtures_hold(suite):
     suite.write(SHARED.replace("mb=100", "mb=20"))
     result = suite.check("-k", "test_all")
-    assert "Held before the test began: views 16.0 MiB, hidden 8.0 MiB, model 4.0 MiB" in result.text
+    assert (
+        "Held before the test began: views 16.0 MiB, hidden 8.0 MiB, model 4.0 MiB" in result.text
+    )
 
 
 def test_a_shared_fixture_that_grew_is_named_and_not_charged(suite):

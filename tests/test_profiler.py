@@ -160,7 +160,7 @@ def global_state():
     return (
         _get_current_dispatch_mode(),
         threading.Thread._bootstrap_inner,
-        threading.active_count(),
+        [thread for thread in threading.enumerate() if "gpubudget" in thread.name],
         dict(optimizers._global_optimizer_pre_hooks),
         dict(optimizers._global_optimizer_post_hooks),
         getattr(torch._dynamo.eval_frame, "_stance", None),

@@ -39,7 +39,9 @@ def test_shares_margins_and_durations():
     assert units.parse_duration("250 \N{MICRO SIGN}s") == pytest.approx(250e-6)
 
 
-@pytest.mark.parametrize("bad", [True, None, [], "", "big", "-1", "nan", float("inf"), "1e999", "3%"])
+@pytest.mark.parametrize(
+    "bad", [True, None, [], "", "big", "-1", "nan", float("inf"), "1e999", "3%"]
+)
 def test_bad_sizes_are_refused(bad):
     with pytest.raises(SettingError, match="expected"):
         units.parse_size(bad)

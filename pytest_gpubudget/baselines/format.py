@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields
 from typing import Any, Literal
 
 from pytest_gpubudget.errors import BaselineError
-from pytest_gpubudget.model import MemoryBaseline, TimeBaseline
+from pytest_gpubudget.model import COUNTERS, Count, MemoryBaseline, TimeBaseline, WorkBaseline
 
 SCHEMA = 1
 
@@ -27,14 +27,23 @@ class BaselineFile:
 def encode(file: BaselineFile) -> bytes:
     tests = {test: encode_entry(entry) for test, entry in file.tests.items()}
     document = {"module": file.module, "schema": SCHEMA, "tests": tests}
-    return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
+    text = json.dumps(document, indent=2, sort_keys=True)
+    # Lists hold only numbers, and read better on one line. No string has a raw line break.
+    text = re.sub(r"\[\n[^]]*]", lambda found: json.dumps(json.loads(found[0])), text)
+    return f"{text}\n".encode()
 
 
 def encode_entry(entry: Entry) -> dict[str, dict[str, Any]]:
-    return {
-        name: {key: value for key, value in asdict(baseline).items() if value is not None}
-        for name, baseline in entry.items()
-    }
+    return {name: _figures(baseline) for name, baseline in entry.items()}
+
+
+def _figures(baseline: Baseline | WorkBaseline) -> dict[str, Any]:
+    figures = {k: v for k, v in vars(baseline).items() if v is not None and v is not False}
+    if "work" in figures:
+        figures["work"] = _figures(figures["work"])
+    for name, count in figures.pop("counts", {}).items():
+        figures[name] = count.low if count.low == count.high else astuple(count)
+    return figures
 
 
 def decode(data: bytes, kind: FileKind) -> BaselineFile:
@@ -96,23 +105,56 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _memory(figures: dict[str, Any], where: str) -> MemoryBaseline:
     known = {item.name for item in fields(MemoryBaseline)}
     _expect_keys(figures, where, required={"peak_allocated_bytes", "torch"}, known=known)
-    peaks = {
-        key: _whole(value, f"{where} > {key}") for key, value in figures.items() if key != "torch"
-    }
-    return MemoryBaseline(**peaks, torch=_text(figures["torch"], f"{where} > torch"))
+    peaks = {k: _whole(v, f"{where} > {k}") for k, v in figures.items() if k.startswith("peak")}
+    work = _work(figures["work"], f"{where} > work") if "work" in figures else None
+    return MemoryBaseline(**peaks, torch=_text(figures["torch"], f"{where} > torch"), work=work)
+
+
+def _work(value: object, where: str) -> WorkBaseline:
+    figures, required = _object(value, where), {"steps", "calls", "torch", *COUNTERS}
+    _expect_keys(figures, where, required, known=required | {"recompiles"})
+    calls = _object(figures["calls"], f"{where} > calls")
+    recompiles = figures.get("recompiles")
+    return WorkBaseline(
+        steps=_whole(figures["steps"], f"{where} > steps"),
+        counts={name: _count(figures[name], f"{where} > {name}") for name in COUNTERS},
+        calls={k: _positive(v, f"{where} > {k}", or_zero=True) for k, v in calls.items()},
+        torch=_text(figures["torch"], f"{where} > torch"),
+        recompiles=None if recompiles is None else _count(recompiles, f"{where} > recompiles").high,
+    )
+
+
+def _count(value: object, where: str) -> Count:
+    values = value if isinstance(value, list | tuple) else [value] * 3
+    numbers = [_whole(number, where, or_zero=True) for number in values]
+    if len(numbers) != 3 or numbers != sorted(numbers):
+        raise BaselineError(
+            f"{where} should be a count or [least, median, most], not {_shown(value)}"
+        )
+    return Count(*numbers)
 
 
 def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
-    _expect_keys(figures, where, required={item.name for item in fields(TimeBaseline)})
-    runs = figures["runs_ms"]
-    if not isinstance(runs, list | tuple) or len(runs) < 2:
-        raise BaselineError(f"{where} > runs_ms should list two or more times, not {_shown(runs)}")
+    known = {item.name for item in fields(TimeBaseline)}
+    _expect_keys(figures, where, required=known - {"torch_ms", "disturbed"}, known=known)
+    torch_ms, disturbed = figures.get("torch_ms"), figures.get("disturbed", False)
+    if not isinstance(disturbed, bool):
+        raise BaselineError(f"{where} > disturbed should be true or false, not {_shown(disturbed)}")
     return TimeBaseline(
-        runs_ms=tuple(_positive(run, f"{where} > runs_ms") for run in runs),
-        reference_ms=_positive(figures["reference_ms"], f"{where} > reference_ms"),
+        runs_ms=_times(figures["runs_ms"], f"{where} > runs_ms"),
+        raw_ms=_times(figures["raw_ms"], f"{where} > raw_ms"),
+        python_ms=_positive(figures["python_ms"], f"{where} > python_ms"),
+        torch_ms=None if torch_ms is None else _positive(torch_ms, f"{where} > torch_ms"),
         threads=_whole(figures["threads"], f"{where} > threads"),
         torch=_text(figures["torch"], f"{where} > torch"),
+        disturbed=disturbed,
     )
+
+
+def _times(value: object, where: str) -> tuple[float, ...]:
+    if not isinstance(value, list | tuple) or len(value) < 2:
+        raise BaselineError(f"{where} should list two or more times, not {_shown(value)}")
+    return tuple(_positive(time, where) for time in value)
 
 
 def _expect_keys(
@@ -137,14 +179,15 @@ def _text(value: object, where: str) -> str:
     return value
 
 
-def _positive(value: object, where: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-12 < value < 1e18:
+def _positive(value: Any, where: str, or_zero: bool = False) -> float:
+    if type(value) not in (int, float) or not (1e-12 < value < 1e24 or (or_zero and value == 0)):
         raise BaselineError(f"{where} should be a positive number, but is {_shown(value)}")
-    return value
+    number: float = value
+    return number
 
 
-def _whole(value: object, where: str) -> int:
-    number = _positive(value, where)
+def _whole(value: object, where: str, or_zero: bool = False) -> int:
+    number = _positive(value, where, or_zero)
     if number != int(number):
         raise BaselineError(f"{where} should be a whole number, but is {_shown(value)}")
     return int(number)

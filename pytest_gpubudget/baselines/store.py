@@ -39,6 +39,12 @@ class Store:
             self._cache[path] = _read(path, key.kind) or BaselineFile("")
         return self._cache[path].tests.get(key.nodeid.partition("::")[2], {})
 
+    def other_environments(self, key: Key) -> list[str]:
+        """Where else this test's module has baselines of this kind."""
+        names = sorted(folder.name for folder in (self.root / key.kind).glob("*"))
+        elsewhere = (key._replace(environment=name) for name in names if name != key.environment)
+        return [other.environment for other in elsewhere if self.path(other).exists()]
+
     def save(self, entries: Mapping[Key, Entry]) -> list[BaselineError]:
         """Replaces these tests' baselines and keeps all others. Returns what went wrong."""
         by_file: dict[Path, list[Key]] = defaultdict(list)

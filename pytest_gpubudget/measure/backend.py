@@ -13,6 +13,7 @@ from pytest_gpubudget.errors import SettingError
 from pytest_gpubudget.measure.cpu import CpuBackend
 from pytest_gpubudget.measure.cuda import CudaBackend
 from pytest_gpubudget.measure.tensors import Holding
+from pytest_gpubudget.measure.work import WorkCounter
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
 
 
@@ -36,6 +37,9 @@ class Backend(Protocol):
 
     def describe(self, peaks: Peaks) -> Memory:
         """The peaks, with their source and the reason for each that is missing."""
+
+    def counter(self) -> WorkCounter | None:
+        """The counters, if tracking keeps them."""
 
     def overhead_s(self) -> float:
         """An upper estimate of the time that tracking has added so far."""

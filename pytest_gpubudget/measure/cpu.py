@@ -7,12 +7,12 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
+from pytest_gpubudget.measure import compiled, work
 from pytest_gpubudget.measure.patching import patched
 from pytest_gpubudget.measure.tensors import Block, Holding, blocks_of
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
@@ -44,6 +44,7 @@ class _Ledger:
         self.live_bytes = 0
         self.peak_bytes = 0
         self.operators = 0
+        self.counter = work.WorkCounter(compiled.COMPILES_UNDER_MODE)
         self.other_devices: set[str] = set()
         self._entries: dict[int, _Entry] = {}
         self._undecided: tuple[int, _Entry] | None = None
@@ -115,6 +116,10 @@ class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
     ledger: _Ledger | None = None
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -122,7 +127,7 @@ class _Mode(TorchDispatchMode):
         ledger = _Mode.ledger
         if ledger is None:
             return func(*args, **kwargs)
-        composite, in_place_in_backward = _traits(func)
+        _, composite, in_place_in_backward, operator = _TRAITS.get(id(func)) or _traits(func)
         if composite and all(kind in _PLAIN for kind in types) and _is_dense(args):
             with _pushed(self):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -133,24 +138,34 @@ class _Mode(TorchDispatchMode):
         ledger.see((result,))
         in_place = in_place_in_backward and torch._C._current_graph_task_id() != -1
         ledger.mark_peak(args[0] if in_place else None)
+        if operator is not None:
+            ledger.counter.count(operator, args, result)
         return result
 
 
-@cache
-def _traits(func: Any) -> tuple[bool, bool]:
-    """Whether `func` is made of other operators, and whether autograd would do it in place.
+class _Traits(NamedTuple):
+    #: Kept so that its id stays taken. An operator's own hash is too slow for a key.
+    func: Any
+    #: Made of other operators. Under inference_mode it arrives whole, hiding its temporaries.
+    composite: bool
+    in_place_in_backward: bool
+    operator: work.Operator | None
 
-    Composite operators arrive whole under inference_mode, which would hide their temporaries.
-    """
-    if not isinstance(func, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(
-        func.name()
-    ):
-        return False, False
-    implicit, *own = (
-        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
-        for key in ("CompositeImplicitAutograd", "CPU", "CompositeExplicitAutograd")
-    )
-    return implicit and not any(own), func.overloadpacket in _IN_PLACE_IN_BACKWARD
+
+_TRAITS: dict[int, _Traits] = {}
+
+
+def _traits(func: Any) -> _Traits:
+    composite = in_place = False
+    if isinstance(func, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(func.name()):
+        implicit, *own = (
+            torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+            for key in ("CompositeImplicitAutograd", "CPU", "CUDA", "CompositeExplicitAutograd")
+        )
+        composite = implicit and not any(own)
+        in_place = func.overloadpacket in _IN_PLACE_IN_BACKWARD
+    _TRAITS[id(func)] = _Traits(func, composite, in_place, work.describe(func))
+    return _TRAITS[id(func)]
 
 
 def _is_dense(args: Iterable[Any]) -> bool:
@@ -213,14 +228,17 @@ class CpuBackend:
             with _pushed(_Mode()):  # type: ignore[no-untyped-call]
                 start_thread(thread)
 
-        if hasattr(torch.compiler, "set_stance"):
-            # Under a mode, torch.compile would give up on a function for good.
-            self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        self._hooks.enter_context(compiled.reporting_buffers(self._see_buffer))
         self._hooks.enter_context(patched(_Mode, "ledger", self._ledger))
         self._hooks.enter_context(
             patched(threading.Thread, "_bootstrap_inner", start_tracked_thread)
         )
         self._hooks.enter_context(self._mode)
+
+    def _see_buffer(self, buffer: torch.Tensor) -> None:
+        self._ledger.settle()
+        self._ledger.see((buffer,))
+        self._ledger.mark_peak()
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -261,6 +279,9 @@ class CpuBackend:
             incomplete=incomplete,
             fixture_bytes=self._fixture_bytes,
         )
+
+    def counter(self) -> work.WorkCounter | None:
+        return self._ledger.counter
 
     def overhead_s(self) -> float:
         return self._ledger.operators * _OPERATOR_COST_S

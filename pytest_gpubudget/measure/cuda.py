@@ -136,6 +136,9 @@ class CudaBackend:
             inherited_bytes=self._inherited_bytes,
         )
 
+    def counter(self) -> None:
+        """Counting needs a dispatch mode, under which backward allocates differently."""
+
     def overhead_s(self) -> float:
         return 0.0
 

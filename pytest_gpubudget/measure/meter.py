@@ -6,7 +6,7 @@ import gc
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -17,8 +17,9 @@ from pytest_gpubudget.measure.host import HostMemory
 from pytest_gpubudget.measure.optimizers import after_each_step
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.tensors import Holding
-from pytest_gpubudget.measure.timing import MIN_STEPS, is_enough
+from pytest_gpubudget.measure.turns import Turns
 from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.sampling import MIN_STEPS, is_enough
 
 DEFAULT_NAME = "default"
 DEFAULT_WARMUP = 3
@@ -29,7 +30,7 @@ WINDOW = 20
 class Meter:
     """Takes measurements while it is `active`.
 
-    With `known`, as in a fresh run, it only times, and takes the memory figures from there.
+    Without `tracks`, as in a fresh run, it only times. Memory figures in `known` replace its own.
     """
 
     def __init__(
@@ -38,16 +39,20 @@ class Meter:
         *,
         holdings: Callable[[], Sequence[Holding]] = list,
         exact_host: bool = False,
+        tracks: bool = True,
         known: Mapping[str, Measurement] | None = None,
+        turns: Turns | None = None,
         progress: Callable[[str], None] | None = None,
     ) -> None:
         self.backend = backend
         self.measurements: list[Measurement] = []
-        #: What was allocated when an exception ended the measuring.
-        self.bytes_at_error: int | None = None
+        #: What was allocated when the measuring ended. An exception's frames still hold theirs.
+        self.final_bytes: int | None = None
         self._holdings = holdings
         self._exact_host = exact_host
-        self._known = known
+        self._tracks = tracks
+        self._known = known or {}
+        self._turns = turns
         self._progress = progress
         self._host: HostMemory | None = None
         self._is_active = False
@@ -62,7 +67,7 @@ class Meter:
             return
         load_lazy_modules()
         with ExitStack() as stack:
-            if self._known is None:
+            if self._tracks:
                 _forget_last_exception()
                 if self._exact_host:
                     gc.collect()
@@ -70,15 +75,13 @@ class Meter:
                 self._host = HostMemory(self._exact_host)
                 stack.enter_context(self._host.sampling())
                 stack.enter_context(self.backend.tracking([*self._holdings(), *extra()]))
-            else:
+            if not self._exact_host:
                 stack.enter_context(heap.retaining())
             self._is_active = True
             try:
                 yield
-            except Exception:
-                self.bytes_at_error = self.backend.live_bytes() if self._host else None
-                raise
             finally:
+                self.final_bytes = self.backend.live_bytes() if self._host else None
                 self._is_active = False
                 # A loop that was left early may not have been closed yet.
                 for recording in self._open[::-1]:
@@ -91,7 +94,7 @@ class Meter:
         with self.active(), after_each_step(self._end_body_step):
             self._body = None if self.measurements else self.begin(DEFAULT_NAME)
             if self._body is not None:
-                self._body.begin_step()
+                self.begin_step(self._body)
             try:
                 yield
             finally:
@@ -104,7 +107,7 @@ class Meter:
     def _end_body_step(self) -> None:
         if self._body is not None:
             self.end_step(self._body)
-            self._body.begin_step()
+            self.begin_step(self._body)
 
     def begin(self, name: str) -> Recording:
         if self._body is not None:
@@ -115,8 +118,16 @@ class Meter:
                 recording.read_peaks()
             self.backend.reset_peaks()
             self._host.reset_peak()
-        self._open.append(Recording(name, self.backend, self._host))
+        self._open.append(Recording(name, self.backend, self._host, self._turns is None))
         return self._open[-1]
+
+    def begin_step(self, recording: Recording) -> None:
+        if self._turns is not None and (index := len(recording.times_s) - recording.warmup) >= 0:
+            self._turns.before_step(self._known_of(recording), index)
+        recording.begin_step()
+
+    def _known_of(self, recording: Recording) -> Measurement | None:
+        return self._known.get(recording.name)
 
     def end_step(self, recording: Recording) -> None:
         if recording in self._open:
@@ -128,7 +139,7 @@ class Meter:
         if recording in self._open:
             self._open.remove(recording)
             measurement = recording.finish()
-            if self._known is not None and (known := self._known.get(recording.name)):
+            if known := self._known_of(recording):
                 measurement = replace(measurement, memory=known.memory, host=known.host)
             self.measurements.append(measurement)
         return next(m for m in reversed(self.measurements) if m.name == recording.name)
@@ -144,43 +155,47 @@ class Meter:
         times_s = recording.times_s
 
         def take_step() -> None:
-            recording.begin_step()
+            self.begin_step(recording)
             returned = call()
             self.end_step(recording)
             if (loss := as_loss(returned)) is not None:
                 recording.losses.append(loss)
 
-        if steps is None:
-            recording.warmup = max(WINDOW, warmup or 0)
-        else:
-            recording.warmup = DEFAULT_WARMUP if warmup is None else warmup
-        while len(times_s) < recording.warmup:
-            take_step()
-        recording.start_timing()
-
-        if steps is None:
-            with self._untracked(recording):
-                take_step()  # Pays for what tracking put off, such as torch.compile.
-                recording.warmup += 1
-                recording.start_timing()
-                while not is_enough(recording.timed_s):
+        def take_steps(until: Callable[[], bool]) -> None:
+            recording.start_timing()
+            with self._turns.on_the_shared_core() if self._turns else nullcontext():
+                while not until():
                     take_step()
+
+        recording.start_timing(is_warmup=True)
+        if steps is None:
+            # One more than the window: the first call without tracking may differ.
+            recording.warmup = max(WINDOW, warmup or 0) + 1
+            for _ in range(recording.warmup - 1):
+                take_step()
+            with self._untracked(recording):
+                take_step()
+                if self._turns is None:
+                    take_steps(until=lambda: is_enough(recording.stopwatch.steps))
+                else:
+                    total = recording.warmup + self._turns.steps(self._known_of(recording))
+                    take_steps(until=lambda: len(times_s) >= total)
             return
 
+        recording.warmup = DEFAULT_WARMUP if warmup is None else warmup
         total = recording.warmup + steps
-        while len(times_s) < total and (
-            self._known is not None
-            or not self.backend.slows_steps
-            or len(times_s) < WINDOW
-            or recording.is_rising
-            or total - len(times_s) < MIN_STEPS
-        ):
+        for _ in range(recording.warmup):
             take_step()
+
+        def can_stop_tracking() -> bool:
+            costs_time = self._tracks and self.backend.slows_steps
+            is_covered = len(times_s) >= WINDOW and not recording.is_rising
+            return costs_time and is_covered and total - len(times_s) >= MIN_STEPS
+
+        take_steps(until=lambda: len(times_s) >= total or can_stop_tracking())
         if len(times_s) < total:
             with self._untracked(recording):
-                recording.start_timing()
-                while len(times_s) < total:
-                    take_step()
+                take_steps(until=lambda: len(times_s) >= total)
 
     @contextmanager
     def _untracked(self, recording: Recording) -> Iterator[None]:
@@ -191,7 +206,7 @@ class Meter:
             return
         self._host.paused = True
         try:
-            with self.backend.pause(), heap.retaining():
+            with self.backend.pause(), heap.retaining() if self._exact_host else nullcontext():
                 yield
         finally:
             self._host.paused = False

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import time
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import psutil
 
+from pytest_gpubudget.measure import clock
 from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.host import HostMemory
-from pytest_gpubudget.measure.timing import NoiseProbe
-from pytest_gpubudget.model import Host, Measurement, Memory, Peaks
+from pytest_gpubudget.measure.timing import Stopwatch, run_of
+from pytest_gpubudget.measure.work import StepCounts
+from pytest_gpubudget.model import Host, Measurement, Memory, Peaks, Work
 
 #: A peak that grew by this share within the last few steps has not levelled off.
 _RISING = 0.001
@@ -20,7 +21,9 @@ _RISING_STEPS = 3
 class Recording:
     """Times steps, and follows the peaks until `close_window`. Without `host` it only times."""
 
-    def __init__(self, name: str, backend: Backend, host: HostMemory | None) -> None:
+    def __init__(
+        self, name: str, backend: Backend, host: HostMemory | None, with_reference: bool
+    ) -> None:
         self.name = name
         self.items: float | None = None
         self.losses: list[float] = []
@@ -29,37 +32,38 @@ class Recording:
         self.warmup = 0
         self._backend = backend
         self._host = host
+        self._with_reference = with_reference
+        counter = backend.counter() if host is not None else None
+        self._counts = None if counter is None else StepCounts(counter)
         self._peaks = Peaks()
         self._peak_step: int | None = None
         self._last_rise = 0
         self._memory = Memory()
+        self._work: Work | None = None
         self._host_bytes: int | None = None
-        self._cpu_s = _cpu_s()
-        self._opened = self._step_began = time.perf_counter()
+        self._cpu_s, self._opened = _cpu_s(), clock.now()
         self.start_timing()
 
-    def start_timing(self) -> None:
+    def start_timing(self, is_warmup: bool = False) -> None:
         """Only the steps from here on go into the run."""
-        self._first_timed = len(self.times_s)
         self._overhead_s = self._backend.overhead_s()
-        self._noise = NoiseProbe()
-
-    @property
-    def timed_s(self) -> list[float]:
-        return self.times_s[self._first_timed :]
+        self.stopwatch = Stopwatch(
+            self._backend.synchronize, self._with_reference and not is_warmup
+        )
 
     @property
     def is_rising(self) -> bool:
         return self._host is not None and len(self.times_s) - self._last_rise < _RISING_STEPS
 
     def begin_step(self) -> None:
-        self._noise.between_steps()
-        self._backend.synchronize()
-        self._step_began = time.perf_counter()
+        if self._counts is not None:
+            self._counts.begin_step()
+        self.stopwatch.start()
 
     def end_step(self) -> None:
-        self._backend.synchronize()
-        self.times_s.append(time.perf_counter() - self._step_began)
+        self.times_s.append(self.stopwatch.stop())
+        if self._counts is not None:
+            self._counts.end_step()
         if self._host is not None:
             self._read_device(step=len(self.times_s))
 
@@ -70,21 +74,20 @@ class Recording:
             self._host_bytes = max(self._host_bytes or 0, self._host.peak_bytes())
 
     def _read_device(self, step: int | None) -> None:
-        now = self._backend.peaks()
-        if now == self._peaks:
-            return
-        before, after = self._peaks.peak_allocated_bytes or 0, now.peak_allocated_bytes or 0
+        old, new = self._peaks, self._backend.peaks()
+        before, after = old.peak_allocated_bytes or 0, new.peak_allocated_bytes or 0
         if after > before:
             self._peak_step = step
         if after > before * (1 + _RISING):
             self._last_rise = len(self.times_s)
-        pairs = zip(astuple(self._peaks), astuple(now), strict=True)
-        self._peaks = Peaks(*(max(old or 0, new or 0) or None for old, new in pairs))
+        reserved = max(old.peak_reserved_bytes or 0, new.peak_reserved_bytes or 0)
+        self._peaks = Peaks(max(before, after) or None, reserved or None)
 
     def close_window(self) -> None:
         if self._host is not None:
             self.read_peaks()
-            self._host = None
+            self._work = self._counts.work() if self._counts is not None else None
+            self._host = self._counts = None
             self._memory = replace(
                 self._backend.describe(self._peaks),
                 window_steps=len(self.times_s),
@@ -93,11 +96,10 @@ class Recording:
 
     def finish(self) -> Measurement:
         self.close_window()
-        cpu_percent = 100 * (_cpu_s() - self._cpu_s) / (time.perf_counter() - self._opened)
+        cpu_percent = 100 * (_cpu_s() - self._cpu_s) / max(clock.now() - self._opened, 1e-9)
         gpu, run = self._backend.status(), None
-        if timed_s := self.timed_s:
-            overhead_s = (self._backend.overhead_s() - self._overhead_s) / len(timed_s)
-            run = self._noise.run(timed_s, overhead_s, gpu)
+        if steps := self.stopwatch.settled_steps(on_gpu=gpu is not None):
+            run = run_of(steps, (self._backend.overhead_s() - self._overhead_s) / len(steps), gpu)
         return Measurement(
             name=self.name,
             memory=self._memory,
@@ -105,6 +107,8 @@ class Recording:
             host=Host(self._host_bytes, round(cpu_percent, 1) or None),
             gpu=gpu,
             run=run,
+            work=self._work,
+            steps=() if self._with_reference else tuple(steps),
             times_s=tuple(self.times_s[self.warmup :]),
             losses=tuple(self.losses),
             total_s=sum(self.times_s),

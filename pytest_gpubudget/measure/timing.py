@@ -1,88 +1,87 @@
-"""Turning step times into a run: when to stop sampling, and how noisy the machine was."""
+"""Timing single steps, together with all that is needed to tell the code from the machine."""
 
 from __future__ import annotations
 
-import math
-import os
-import statistics
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable
 
-import psutil
 import torch
 
-from pytest_gpubudget.model import GpuStatus, Run
+from pytest_gpubudget import sampling
+from pytest_gpubudget.measure import clock, reference
+from pytest_gpubudget.model import GpuStatus, Run, Step
 
-MIN_STEPS, MAX_STEPS = 5, 1000
-MIN_TIME_S, MAX_TIME_S = 0.25, 1.0
-#: The standard error of the median, as a share of it, that counts as stable.
-STABLE = 0.01
-
-_REFERENCE_EVERY_S = 0.025
-
-
-def is_enough(times_s: Sequence[float]) -> bool:
-    """Whether `profiler(step)` can stop sampling."""
-    count, total_s = len(times_s), math.fsum(times_s)
-    if count < MIN_STEPS:
-        return False
-    if count >= MAX_STEPS or total_s >= MAX_TIME_S:
-        return True
-    if total_s < MIN_TIME_S or count % 10:
-        return False
-    low, median, high = statistics.quantiles(times_s)
-    # For normal times, sigma is 0.741 of the quartile range; a median's error 1.253 a mean's.
-    return 0.741 * 1.253 * (high - low) / math.sqrt(count) <= STABLE * median
+#: The reference runs after this much time in steps, for a round, or several after a long step.
+_REFERENCE_EVERY_S = 0.003
+_ROUND_PER_S = 0.010
+_MAX_ROUNDS = 30
 
 
-class NoiseProbe:
-    """Watches the machine during a stretch of steps, in ways that the user's code cannot move."""
+class Stopwatch:
+    """Times a stretch of steps. Nothing but the step lies between its two clock readings."""
 
-    def __init__(self) -> None:
-        self._references_s: list[float] = []
-        self._reference_due = 0.0
-        self.between_steps()
-        self._waits_s = _waits_s()
-        self._started = time.perf_counter()
+    def __init__(self, synchronize: Callable[[], None], with_reference: bool) -> None:
+        self.steps: list[Step] = []
+        self._synchronize = synchronize
+        self._with_reference = with_reference
+        self._scheduler = clock.Scheduler()
+        self._reference: tuple[float, float | None] = (1.0, 1.0)
+        self._since_reference_s = _REFERENCE_EVERY_S
+        self._waits = clock.Waits()
+        self._began = self._cpu_began = 0.0
+        self._machine_cpu_s, self._own_cpu_s = clock.machine_cpu_s(), clock.cpu_time()
 
-    def between_steps(self) -> None:
-        if time.perf_counter() >= self._reference_due:
-            self._time_reference()
+    def start(self) -> None:
+        self._scheduler.find_helpers()
+        self._synchronize()
+        self._waits = self._scheduler.waits()
+        self._cpu_began = clock.cpu_time()
+        self._began = clock.now()
 
-    def _time_reference(self) -> None:
-        started = time.perf_counter()
-        sum(range(20_000))
-        finished = time.perf_counter()
-        self._references_s.append(finished - started)
-        self._reference_due = finished + _REFERENCE_EVERY_S
-
-    def run(self, times_s: Sequence[float], overhead_s: float, gpu: GpuStatus | None) -> Run:
-        elapsed_s = time.perf_counter() - self._started
-        # A step waits for each of its threads, so their waits add up in the worst case.
-        waited_s = sum(max(0, now - self._waits_s.get(who, 0)) for who, now in _waits_s().items())
-        while len(self._references_s) < 9:
-            self._time_reference()
-        step_s = max(statistics.median(times_s), 1e-9)
-        quiet_s = statistics.fmean(times_s) * (1 - waited_s / elapsed_s)
-        return Run(
-            step_s=step_s,
-            quiet_s=min(step_s, max(quiet_s, step_s / 100)),
-            reference_s=statistics.median(self._references_s),
-            overhead_s=overhead_s,
-            disturbance=_disturbance(gpu),
-            threads=torch.get_num_threads(),
+    def stop(self) -> float:
+        self._synchronize()
+        wall_s = max(clock.now() - self._began, 1e-9)
+        cpu_s = clock.cpu_time() - self._cpu_began
+        before, after = self._waits, self._scheduler.waits()
+        self._since_reference_s += wall_s
+        if self._with_reference and self._since_reference_s >= _REFERENCE_EVERY_S:
+            self._time_reference(after)
+        self.steps.append(
+            Step(
+                wall_s,
+                cpu_s=cpu_s,
+                helpers_cpu_s=after.helpers_cpu_s - before.helpers_cpu_s,
+                wait_s=after.own_s - before.own_s,
+                helpers_wait_s=after.helpers_s - before.helpers_s,
+                python_s=self._reference[0],
+                torch_s=self._reference[1],
+            )
         )
+        return wall_s
+
+    def _time_reference(self, before: clock.Waits) -> None:
+        rounds = min(1 + int(self._since_reference_s / _ROUND_PER_S), _MAX_ROUNDS)
+        python_s, torch_s = reference.time_reference(rounds)
+        # While a thread of torch's has no core the others spin, and that counts as CPU time.
+        stalled_s = self._scheduler.waits().helpers_s - before.helpers_s
+        spoiled = torch.get_num_threads() > 1 and stalled_s > 0.1 * torch_s * rounds
+        profiled = torch._C._autograd._profiler_enabled()
+        self._reference = (python_s, None if spoiled or profiled else torch_s)
+        self._since_reference_s = 0.0
+
+    def settled_steps(self, on_gpu: bool) -> list[Step]:
+        own_s = clock.cpu_time() - self._own_cpu_s + self._scheduler.waits().helpers_cpu_s
+        others_s = clock.machine_cpu_s() - self._machine_cpu_s - own_s
+        return sampling.blame_waits(self.steps, others_s, on_gpu)
 
 
-def _waits_s() -> dict[str, float]:
-    """How long each thread has been ready to run without a core. Only Linux tells."""
-    waits = {"hypervisor": getattr(psutil.cpu_times(), "steal", 0.0) / (os.cpu_count() or 1)}
-    with suppress(OSError):
-        for thread in os.listdir("/proc/self/task"):
-            with suppress(OSError), open(f"/proc/self/task/{thread}/schedstat") as file:
-                waits[thread] = int(file.read().split()[1]) / 1e9
-    return waits
+def run_of(steps: list[Step], overhead_s: float, gpu: GpuStatus | None) -> Run:
+    return sampling.summarise(
+        steps,
+        on_gpu=gpu is not None,
+        overhead_s=overhead_s,
+        disturbance=_disturbance(gpu),
+        threads=torch.get_num_threads(),
+    )
 
 
 def _disturbance(gpu: GpuStatus | None) -> str | None:

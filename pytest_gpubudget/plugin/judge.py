@@ -7,22 +7,26 @@ import sys
 import time
 import traceback
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_gpubudget.baselines.store import Store
-from pytest_gpubudget.gate import FreshRun, Gate, Judgement
-from pytest_gpubudget.model import Check, Run
+from pytest_gpubudget.gate import revision, stored
+from pytest_gpubudget.gate.common import Judgement, Trial
+from pytest_gpubudget.model import Check
 from pytest_gpubudget.plugin import RECORD, marker, options
-from pytest_gpubudget.plugin.holdings import Holdings
 from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.progress import Progress
 from pytest_gpubudget.report.document import build_record
 from pytest_gpubudget.report.text import one_line
 from pytest_gpubudget.runs.pool import Launch, Pool
+from pytest_gpubudget.runs.reruns import Reruns
+from pytest_gpubudget.runs.sides import Sides
 from pytest_gpubudget.settings import Settings
-from pytest_gpubudget.verdict import memory, timing
+from pytest_gpubudget.verdict import memory
+from pytest_gpubudget.verdict.against import Against
 
 if TYPE_CHECKING:
     import torch
@@ -32,15 +36,16 @@ if TYPE_CHECKING:
 
 class Judge(Observer):
     def __init__(self, config: pytest.Config) -> None:
-        super().__init__()
+        super().__init__(config)
         self._config = config
-        self._holdings = Holdings()
         self._progress = Progress(config)
         self._launch = _launch(config)
-        self._gate: Gate | None = None
-        self._pool: Pool | None = None
-        self._test_began = 0.0
-        config.pluginmanager.register(self._holdings)
+        self._revision = options.revision(config)
+        self._timeout_s = options.timeout_s(config)
+        self._store = Store(options.baselines(config))
+        self._environment: dict[str, Any] = {}
+        self._sides: Sides | None = None
+        self._session_began = self._test_began = time.monotonic()
 
     def get_device(self) -> torch.device:
         return options.device(self._config)
@@ -51,71 +56,82 @@ class Judge(Observer):
 
         return Meter(
             backend_for(self.get_device()),
-            holdings=lambda: self._holdings.of(item),
+            holdings=lambda: self.holdings.of(item),
             exact_host=marker.settings_for(item).host_bytes is not None,
             progress=self._progress.show,
+        )
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._launch = replace(
+            self._launch,
+            modules=list(dict.fromkeys(item.path for item in session.items)),
+            # A worker imports torch too, which this process may not have done yet.
+            start_timeout_s=max(30, self._limit_s(since=self._session_began)),
         )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         if marker.is_marked(item) or marker.uses_profiler(item):
-            self._holdings.before_setup(item)
+            self.holdings.before_setup(item)
         self._test_began = time.monotonic()
         self._progress.start()
         yield
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
+        from pytest_gpubudget import environment
+
+        if not self._environment:
+            self._environment = environment.describe(meter.backend.device)
+            self._environment["against"] = self._revision and self._revision.label
         settings = marker.settings_for(item, has_profiler=self.profiler is not None)
-        gate = self._get_gate()
-        judgement = Judgement()
+        judgement = Judgement(meter.measurements)
         try:
             if error is None:
-                judgement = gate.judge(
-                    item.nodeid, meter.measurements, settings, self._fresh_runs(item, meter)
-                )
+                judgement = self._judge(item, meter, settings)
             elif _is_out_of_memory(error):
                 judgement.add(self._out_of_memory(item, meter, settings, error))
         finally:
             self._progress.clear()
+        extra_info = self.profiler.extra_info if self.profiler else {}
         item.stash[RECORD] = build_record(
-            meter.measurements,
-            judgement,
-            settings,
-            gate.environment,
-            self.profiler.extra_info if self.profiler else {},
-            self._holdings.warnings,
+            judgement, settings, self._environment, extra_info, self.holdings.warnings
         )
         return self._failure(judgement.checks, named=len(meter.measurements) > 1)
 
-    def _get_gate(self) -> Gate:
-        from pytest_gpubudget import environment
+    def _judge(self, item: pytest.Item, meter: Meter, settings: Settings) -> Judgement:
+        device = meter.backend.device
+        reruns = Reruns(
+            item.nodeid,
+            known={measurement.name: measurement for measurement in meter.measurements},
+            pool=lambda of_revision: self._pool(device, of_revision),
+            timeout_s=self._limit_s(since=self._test_began),
+            progress=self._progress.show,
+        )
+        against = Against(self._environment["torch"], self._environment["against"])
+        trial = Trial(meter.measurements, settings, reruns, against)
+        # A CPU that stands in for a missing GPU says nothing about a ceiling on time.
+        trial.check_ceiling(device.type != "cpu" or options.device_name(self._config) == "cpu")
+        if self._revision is not None:
+            revision.check(trial)
+        elif self._config.option.gpubudget_update:
+            stored.update(trial, self._store, self._environment, item.nodeid)
+        else:
+            stored.check(trial, self._store, self._environment, item.nodeid)
+        return trial.judgement
 
-        if self._gate is None:
-            device = self.get_device()
-            self._gate = Gate(
-                Store(options.baselines(self._config)),
-                environment.describe(device),
-                updating=self._config.option.gpubudget_update,
-                step_ms_applies=device.type != "cpu" or options.device_name(self._config) == "cpu",
-            )
-        return self._gate
-
-    def _fresh_runs(self, item: pytest.Item, meter: Meter) -> FreshRun:
+    def _pool(self, device: torch.device, of_revision: bool) -> Pool:
         from pytest_gpubudget.measure.cuda import release_memory
 
-        timeout_s = 120 + 10 * (time.monotonic() - self._test_began)
-        request = item.nodeid, {measurement.name: measurement for measurement in meter.measurements}
-        device = meter.backend.device
+        if device.type == "cuda":
+            release_memory(device)
+        if self._sides is None:
+            self._sides = Sides(replace(self._launch, device=str(device)), self._revision)
+            self._config.add_cleanup(self._sides.close)
+        return self._sides.pool(of_revision)
 
-        def run(index: int) -> dict[str, Run]:
-            self._progress.show(f"timing: fresh run {index + 1} of up to {timing.RUNS}")
-            if index == 0 and device.type == "cuda":
-                release_memory(device)
-            self._pool = self._pool or Pool(self._launch, str(device))
-            runs: dict[str, Run] = self._pool.run(request, index, timeout_s)
-            return runs
-
-        return run
+    def _limit_s(self, since: float) -> float:
+        """How long a fresh process may take for what this one began at `since`."""
+        return self._timeout_s or 60 + 10 * (time.monotonic() - since)
 
     def _out_of_memory(
         self, item: pytest.Item, meter: Meter, settings: Settings, error: BaseException
@@ -125,12 +141,12 @@ class Judge(Observer):
         where = f"\nAt {os.path.basename(own[-1].filename)}:{own[-1].lineno}: {own[-1].line}"
         # The frames hold the tensors that filled the device.
         traceback.clear_frames(error.__traceback__)
-        return memory.check_out_of_memory(f"{error}{where}", meter.bytes_at_error, settings)
+        return memory.check_out_of_memory(f"{error}{where}", meter.final_bytes, settings)
 
     def _failure(self, checks: list[Check], named: bool) -> str | None:
         option = self._config.option
         failing = {"fail": ""}
-        if option.gpubudget_strict:
+        if option.gpubudget_strict and self._revision is None:  # A new test is no omission.
             failing["no-baseline"] = " (--gpu-budget-strict)"
         if option.gpubudget_fail_inconclusive:
             failing["inconclusive"] = " (inconclusive; --gpu-budget-fail-inconclusive)"
@@ -142,10 +158,6 @@ class Judge(Observer):
             if check.verdict in failing
         ]
         return "\n\n".join(messages) or None
-
-    def pytest_sessionfinish(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
@@ -164,4 +176,5 @@ def _launch(config: pytest.Config) -> Launch:
     environ = {
         k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_XDIST", "COV_CORE"))
     }
-    return Launch(args, config.invocation_params.dir, environ, [str(entry) for entry in sys.path])
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return Launch(args, config.invocation_params.dir, config.rootpath, environ, path)

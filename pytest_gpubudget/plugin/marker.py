@@ -18,6 +18,7 @@ KEYWORDS = {
     "step_ms": "ceiling on the median step time",
     "slowdown": "smallest slowdown against the baseline that fails, or none",
     "growth": "smallest memory growth against the baseline that fails, or none",
+    "work": "smallest growth of an exact counter that fails, or none",
     "rerun": "whether a test may be run again in fresh processes",
 }
 HELP = (
@@ -44,7 +45,7 @@ def uses_profiler(item: pytest.Item) -> bool:
     if "profiler" not in getattr(item, "fixturenames", ()):
         return False
     definitions = item._fixtureinfo.name2fixturedefs.get("profiler", ())  # type: ignore[attr-defined]
-    return any(definition.func.__module__ == __package__ for definition in definitions)
+    return bool(definitions) and definitions[-1].func.__module__ == __package__
 
 
 def ini_defaults(config: pytest.Config) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_gpubudget.plugin import marker
+from pytest_gpubudget.plugin.holdings import Holdings
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 
 class Observer(ABC):
-    def __init__(self) -> None:
+    def __init__(self, config: pytest.Config) -> None:
+        self.holdings = Holdings()
+        config.pluginmanager.register(self.holdings)
         # Of the test that is running.
         self.meter: Meter | None = None
         self.profiler: Profiler | None = None

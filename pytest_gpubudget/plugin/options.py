@@ -12,6 +12,8 @@ import pytest
 if TYPE_CHECKING:
     import torch
 
+    from pytest_gpubudget.runs.revision import Revision
+
 _FORMATS = {"json": "json", "md": "md", "markdown": "md"}
 
 
@@ -29,6 +31,18 @@ def add_to(parser: pytest.Parser) -> None:
         action="store_true",
         dest="gpubudget_update",
         help="Measure, enforce budgets, and write the baselines of the tests that pass.",
+    )
+    add(
+        "--gpu-budget-against",
+        dest="gpubudget_against",
+        metavar="REF",
+        help="Compare with a git revision, measured now, side by side. Needs no stored baseline.",
+    )
+    add(
+        "--gpu-budget-timeout",
+        dest="gpubudget_timeout",
+        metavar="SECONDS",
+        help="When a fresh run counts as hung. Default: 60 plus ten times the test's own time.",
     )
     add(
         "--gpu-budget-device",
@@ -82,6 +96,8 @@ def validate(config: pytest.Config) -> None:
     option = config.option
     if option.gpubudget_prune and not option.gpubudget_update:
         raise pytest.UsageError("--gpu-budget-prune needs --update-baselines")
+    if option.gpubudget_update and option.gpubudget_against is not None:
+        raise pytest.UsageError("--gpu-budget-against cannot be combined with --update-baselines")
     if option.gpubudget_gpu.strip().lower() != "none":
         raise pytest.UsageError(
             f"--gpu-budget-gpu={option.gpubudget_gpu}: predicting for a named card is not "
@@ -94,7 +110,36 @@ def validate(config: pytest.Config) -> None:
 
 
 def is_measuring(config: pytest.Config) -> bool:
-    return bool(config.option.gpubudget or config.option.gpubudget_update)
+    return mode(config) != "off"
+
+
+def mode(config: pytest.Config) -> str:
+    option = config.option
+    if option.gpubudget_against is not None:
+        return "against"
+    return "update" if option.gpubudget_update else "check" if option.gpubudget else "off"
+
+
+def revision(config: pytest.Config) -> Revision | None:
+    from pytest_gpubudget.errors import SettingError
+    from pytest_gpubudget.runs.revision import resolve
+
+    ref = config.option.gpubudget_against
+    try:
+        return None if ref is None else resolve(ref, config.rootpath)
+    except SettingError as error:
+        raise pytest.UsageError(f"--gpu-budget-against: {error}") from None
+
+
+def timeout_s(config: pytest.Config) -> float | None:
+    given = config.option.gpubudget_timeout
+    if given is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", seconds := given.rstrip("s ")) or not float(
+        seconds
+    ):
+        raise pytest.UsageError(f"--gpu-budget-timeout: expected seconds above zero, got {given!r}")
+    return float(seconds)
 
 
 def device_name(config: pytest.Config) -> str:

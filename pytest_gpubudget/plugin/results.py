@@ -10,9 +10,10 @@ import pytest
 from pytest_gpubudget.baselines.format import decode_entry
 from pytest_gpubudget.baselines.store import Key, Store
 from pytest_gpubudget.files import write_atomically
-from pytest_gpubudget.gate import key_for
+from pytest_gpubudget.gate.stored import key_for
 from pytest_gpubudget.plugin import options
 from pytest_gpubudget.plugin.prune import Inventory
+from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.report import document, markdown, terminal
 from pytest_gpubudget.report.text import not_checked_line, one_line
 from pytest_gpubudget.units import counted
@@ -50,7 +51,8 @@ class Results:
         is_subtest = hasattr(report, "context")
         counts = not report.passed if report.when != "call" else report.failed or not is_subtest
         if counts and test.outcome != "failed":
-            test.outcome, test.reason = _outcome(report), _reason(report)
+            test.outcome = _outcome(report)
+            test.reason = None if report.passed else reason_of(report)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option = self._config.option
@@ -58,7 +60,7 @@ class Results:
             return
         self._document = document.build(
             [(nodeid, t.outcome, t.reason, t.record) for nodeid, t in self._tests.items()],
-            mode="update" if option.gpubudget_update else "check" if option.gpubudget else "off",
+            mode=options.mode(self._config),
         )
         if option.gpubudget_update:
             self._update(self._document["environment"])
@@ -122,12 +124,3 @@ def _outcome(report: pytest.TestReport) -> str:
     if hasattr(report, "wasxfail"):
         return "xfailed" if report.skipped else "xpassed"
     return report.outcome
-
-
-def _reason(report: pytest.TestReport) -> str | None:
-    if report.passed:
-        return None
-    if isinstance(report.longrepr, tuple):
-        return report.longrepr[2].removeprefix("Skipped: ")
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longreprtext).strip().partition("\n")[0]

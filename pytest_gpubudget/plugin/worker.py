@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, NoReturn
 import pytest
 from _pytest.runner import runtestprotocol
 
-from pytest_gpubudget.errors import RunError
-from pytest_gpubudget.model import Measurement, Run
+from pytest_gpubudget.errors import NoSuchTest, RunError
+from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.plugin.observer import Observer
+from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.runs.channel import WORKER_VARIABLE
+from pytest_gpubudget.runs.imports import foreign_import
+from pytest_gpubudget.runs.reruns import Request
 from pytest_gpubudget.runs.server import Server
 
 if TYPE_CHECKING:
@@ -35,47 +38,71 @@ _OVERRIDES = {
     "htmlpath": None,
     "cacheclear": False,
     "maxfail": 0,
+    "pyargs": False,
 }
 
 
 class Worker(Observer):
     def __init__(self, config: pytest.Config) -> None:
-        super().__init__()
+        super().__init__(config)
         setup = json.loads(os.environ.pop(WORKER_VARIABLE))
         folder = Path(setup["folder"])
-        self._server = Server(setup["pipes"], folder)
-        self._device_name: str = setup["device"]
-        self._known: dict[str, Measurement] = {}
-        self._runs: dict[str, Run] = {}
+        self._plan = json.loads((folder / "plan.json").read_text())
+        revision = self._plan["revision"]
+        checkouts = [Path(revision["checkout"]).parent] if revision else []
+        self._server = Server(setup["pipes"], [folder, *checkouts])
+        self._request: Request | None = None
+        self._measured: dict[str, Measurement] = {}
         self._reports: list[pytest.TestReport] = []
+        self._not_collected: dict[str, str] = {}
         # pytest empties its base folder on first use, and the session's is in use.
         vars(config.option).update(_OVERRIDES, basetemp=str(folder / "tmp"))
+        config.args = self._plan["modules"]
 
     def get_device(self) -> torch.device:
         import torch
 
-        return torch.device(self._device_name)
+        return torch.device(self._plan["device"])
 
     def new_meter(self, item: pytest.Item) -> Meter:
         from pytest_gpubudget.measure.backend import backend_for
+        from pytest_gpubudget.measure.cpu import CpuBackend
         from pytest_gpubudget.measure.meter import Meter
+        from pytest_gpubudget.measure.turns import Turns
 
-        return Meter(backend_for(self.get_device()), known=self._known)
+        request, backend = self._request, backend_for(self.get_device())
+        assert request is not None
+        if request.purpose == "memory":
+            return Meter(backend, holdings=lambda: self.holdings.of(item))
+        if request.purpose == "work":  # The CPU's tracker counts operators on any device.
+            return Meter(CpuBackend(), known=request.known)
+        seed = request.pair_seed
+        turns = None if seed is None else Turns(self._server.wait_for_turn, seed)
+        return Meter(backend, tracks=False, known=request.known, turns=turns)
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> None:
-        self._runs = {m.name: m.run for m in meter.measurements if m.run is not None}
+        self._measured = {measurement.name: measurement for measurement in meter.measurements}
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._not_collected[report.nodeid] = reason_of(report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        # Imported before the forks, so that no run pays for it.
+        from pytest_gpubudget import profiler  # noqa: F401
         from pytest_gpubudget.measure.meter import load_lazy_modules
 
         items = {item.nodeid: item for item in session.items}
 
-        def answer(request: tuple[str, dict[str, Measurement]]) -> dict[str, Run] | RunError:
-            nodeid, self._known = request
-            if nodeid not in items:
-                return RunError("a fresh process collected no test with this id")
-            return self._run(items[nodeid])
+        def answer(request: Request) -> dict[str, Measurement] | RunError:
+            self._request = request
+            if request.nodeid in items:
+                return self._run(items[request.nodeid])
+            for parent, cause in self._not_collected.items():
+                if parent in ("", ".") or request.nodeid.startswith((f"{parent}::", f"{parent}/")):
+                    return RunError(f"the test could not be collected there ({cause})")
+            return NoSuchTest("a fresh process collected no test with this id")
 
         load_lazy_modules()
         self._server.serve(answer, self._probe)
@@ -86,19 +113,22 @@ class Worker(Observer):
         large_enough_for_threads = torch.ones(2**20, device=self.get_device(), requires_grad=True)
         large_enough_for_threads.sum().backward()
 
-    def _run(self, item: pytest.Item) -> dict[str, Run] | RunError:
+    def _run(self, item: pytest.Item) -> dict[str, Measurement] | RunError:
         from pytest_gpubudget.measure.cuda import release_memory
 
-        self._runs = {}
+        self._measured = {}
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         if (device := self.get_device()).type == "cuda":
             release_memory(device)
         for report in self._reports:
             if not report.passed:
-                crash = getattr(report.longrepr, "reprcrash", None)
-                cause = (crash.message if crash else report.longreprtext).strip().partition("\n")[0]
-                return RunError(f"the test {report.outcome} in a fresh process ({cause[:200]})")
-        return self._runs
+                return RunError(
+                    f"the test {report.outcome} in a fresh process ({reason_of(report)})"
+                )
+        is_first_look = self._request is not None and self._request.purpose == "memory"
+        if is_first_look and (problem := foreign_import(**self._plan["revision"])):
+            return RunError(problem)
+        return self._measured
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:

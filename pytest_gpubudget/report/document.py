@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from pytest_gpubudget.baselines.format import encode_entry
-from pytest_gpubudget.gate import Judgement
+from pytest_gpubudget.gate.common import Judgement
 from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.settings import Settings
 
@@ -23,7 +23,6 @@ _MAX_ARRAY = 100
 
 
 def build_record(
-    measurements: Sequence[Measurement],
     judgement: Judgement,
     settings: Settings,
     environment: Mapping[str, Any],
@@ -31,6 +30,7 @@ def build_record(
     warnings: Sequence[str],
 ) -> dict[str, Any]:
     """All that is known of one test, as plain builtins."""
+    measurements = judgement.measurements
     record: dict[str, Any] = _plain(
         {
             "metric": settings.metric,
@@ -49,7 +49,7 @@ def build_record(
 
 def _measurement(measurement: Measurement) -> dict[str, Any]:
     figures = asdict(measurement)
-    del figures["run"]
+    del figures["steps"]
     run = measurement.run
     return figures | {
         "step_ms": run.step_s * 1e3 if run else None,

@@ -61,9 +61,7 @@ def _size(size_bytes: float | None) -> str:
 
 
 def _change(check: Json) -> str:
-    if not check.get("value") or not check.get("reference"):
-        return _NOTHING
-    return format_change(check["value"] / check["reference"] - 1)
+    return _NOTHING if check.get("change") is None else format_change(check["change"])
 
 
 def _verdict(test: Json, checks: list[Json]) -> str:
@@ -91,7 +89,8 @@ def device_line(document: Json) -> str | None:
     else:
         name, figure = environment["gpu"], f"{environment['source']} GPU memory"
     device, torch = environment["device"], environment["torch"]
-    return f"Device: {device}, {name}, torch {torch}. Peaks are {figure}."
+    against = f" The baseline is {ref}, run now." if (ref := environment.get("against")) else ""
+    return f"Device: {device}, {name}, torch {torch}. Peaks are {figure}.{against}"
 
 
 def headroom_lines(document: Json) -> Iterator[str]:
@@ -115,7 +114,7 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
     for test in document["tests"]:
         passed = test["outcome"] in ("passed", "xpassed")
         updates: dict[str, list[str]] = {}
-        for check in test["checks"]:
+        for check in {(c["measurement"], c["message"]): c for c in test["checks"]}.values():
             label = _label(test, check["measurement"])
             verdict, message = check["verdict"], check["message"].partition("\n")[0]
             if document["mode"] == "update" and verdict == "pass" and check["kind"] != "budget":
@@ -123,7 +122,11 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
                     updates.setdefault(label, []).append(message)
             elif verdict == "inconclusive":
                 yield label, f"inconclusive: {message}"
-            elif everything or verdict in ("fail", "improved"):
+            elif (
+                everything
+                or verdict in ("fail", "improved")
+                or (document["mode"] == "against" and check["kind"] in ("memory", "time"))
+            ):
                 yield label, message
         yield from ((label, "; ".join(messages)) for label, messages in updates.items())
         if test["reason"] and all(check["verdict"] != "fail" for check in test["checks"]):

@@ -6,36 +6,48 @@ import pickle
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
-#: Tells a pytest process that it is a worker: JSON with its pipes, folder and device.
+#: Tells a pytest process that it is a worker: JSON with its folder and its pipes.
 WORKER_VARIABLE = "GPUBUDGET_WORKER"
 #: In a fresh run, the process id of the pytest that asked for it.
 SESSION_VARIABLE = "GPUBUDGET_SESSION_PID"
+#: From a run: "I am waiting for my turn". To a run: "it is your turn".
+TURN = "turn"
 
 
 class Channel:
     """Reads in a thread, which gives time-outs on every system and sees the other end die."""
 
     def __init__(
-        self, incoming: IO[bytes], outgoing: IO[bytes], on_close: Callable[[], None] | None = None
+        self,
+        incoming: IO[bytes],
+        outgoing: IO[bytes],
+        on_turn: Callable[[], object] | None = None,
+        on_close: Callable[[], None] | None = None,
     ) -> None:
         self._outgoing = outgoing
+        self._on_turn = on_turn
+        self._on_close = on_close
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.reader = threading.Thread(
-            target=self._read, args=(incoming, on_close), name="gpubudget-channel", daemon=True
+            target=self._read, args=(incoming,), name="gpubudget-channel", daemon=True
         )
         self.reader.start()
 
-    def _read(self, incoming: IO[bytes], on_close: Callable[[], None] | None) -> None:
-        with incoming:
-            try:
-                while True:
-                    self._inbox.put(pickle.load(incoming))
-            except Exception:  # The end of the pipe, or a message that a kill cut short.
-                self._inbox.put(EOFError)
-        if on_close is not None:
-            on_close()
+    def _read(self, incoming: IO[bytes]) -> None:
+        # Ends with the pipe, or with a message that a kill cut short.
+        with incoming, suppress(Exception):
+            while True:
+                message = pickle.load(incoming)
+                if self._on_turn is not None and message == TURN:
+                    self._on_turn()
+                else:
+                    self._inbox.put(message)
+        self._inbox.put(EOFError)
+        if self._on_close is not None:
+            self._on_close()
 
     def send(self, message: object) -> None:
         self._outgoing.write(pickle.dumps(message))

@@ -9,8 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,21 +20,6 @@ import psutil
 from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.runs.channel import SESSION_VARIABLE, WORKER_VARIABLE, Channel
 
-START_TIMEOUT_S = 600
-
-# Moves the pipes off the standard streams before pytest captures those.
-_BOOTSTRAP = f"""
-import json, os, sys
-setup = json.loads(os.environ["{WORKER_VARIABLE}"])
-setup["pipes"] = os.dup(0), os.dup(1)
-os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-os.dup2(2, 1)
-sys.path[:] = setup.pop("path")
-os.environ["{WORKER_VARIABLE}"] = json.dumps(setup)
-import pytest
-sys.exit(pytest.main(sys.argv[1:]))
-"""
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -42,8 +27,15 @@ class Launch:
 
     args: Sequence[str]
     directory: Path
+    root: Path
     environ: Mapping[str, str]
     path: Sequence[str]
+    device: str = "cpu"
+    start_timeout_s: float = 600
+    #: The test files, which a worker collects in place of the paths in `args`.
+    modules: Sequence[Path] = ()
+    #: For the revision's side: the arguments of a RevisionFinder.
+    revision: Mapping[str, Any] | None = None
 
 
 class Pool:
@@ -52,60 +44,64 @@ class Pool:
     Either way, imports and collection are paid once for the suite.
     """
 
-    def __init__(self, launch: Launch, device: str) -> None:
+    def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._device = device
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, Worker] = {}
         self._forks = True
-        self._cannot_start: RunError | None = None
+        self._cannot_start: str | None = None
 
-    def run(self, request: object, index: int, timeout_s: float) -> Any:
-        """Runs with different `index` never share a process."""
+    @contextmanager
+    def worker(self, index: int) -> Iterator[Worker]:
+        """Runs with different `index` never share a process. An exception kills the worker."""
         if self._cannot_start is not None:
-            raise RunError(str(self._cannot_start))
+            raise RunError(self._cannot_start)
         slot = 0 if self._forks else index
         try:
             if slot not in self._workers:
                 self._start(slot)
-            reply = self._workers[slot].ask(request, timeout_s)
+            yield self._workers[slot]
         except BaseException:
             if slot in self._workers:
                 self._workers.pop(slot).kill()
             raise
-        if isinstance(reply, RunError):
-            raise reply
-        return reply
 
     def _start(self, slot: int) -> None:
         try:
-            self._workers[slot] = _Worker(self._launch, self._device)
-            self._forks = self._workers[slot].ask(None, START_TIMEOUT_S)
+            self._workers[slot] = Worker(self._launch)
+            self._forks = self._workers[slot].ask(None, self._launch.start_timeout_s)
         except (RunError, OSError) as error:
-            self._cannot_start = RunError(f"pytest could not be started again: {error}")
-            raise self._cannot_start from None
+            self._cannot_start = f"pytest could not be started: {error}"
+            raise RunError(self._cannot_start) from None
 
     def close(self) -> None:
         while self._workers:
             self._workers.popitem()[1].kill()
 
 
-class _Worker:
-    def __init__(self, launch: Launch, device: str) -> None:
+class Worker:
+    def __init__(self, launch: Launch) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="gpubudget-"))
         self._log = self._folder / "log"
-        setup = {"folder": str(self._folder), "device": device, "path": list(launch.path)}
+        plan = {
+            "args": launch.args,
+            "path": launch.path,
+            "device": launch.device,
+            "modules": [str(module) for module in launch.modules],
+            "revision": launch.revision,
+        }
+        (self._folder / "plan.json").write_text(json.dumps(plan))
         environ = {
             # The layout of dicts and sets changes a step's speed by a few percent.
             "PYTHONHASHSEED": "0",
             # Lets torch.cuda.is_available() answer without spoiling later forks.
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
             **launch.environ,
-            WORKER_VARIABLE: json.dumps(setup),
+            WORKER_VARIABLE: json.dumps({"folder": str(self._folder)}),
             SESSION_VARIABLE: str(os.getpid()),
         }
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *launch.args],
+                [sys.executable, str(Path(__file__).with_name("bootstrap.py"))],
                 cwd=launch.directory,
                 env=environ,
                 stdin=subprocess.PIPE,
@@ -117,12 +113,22 @@ class _Worker:
         self._channel = Channel(self._process.stdout, self._process.stdin)
 
     def ask(self, request: object, timeout_s: float) -> Any:
-        try:
+        self.send(request)
+        return self.receive(timeout_s)
+
+    def send(self, request: object) -> None:
+        with suppress(OSError):  # The worker has ended, which `receive` explains.
             self._channel.send(request)
+
+    def receive(self, timeout_s: float) -> Any:
+        try:
             return self._channel.receive(timeout_s)
         except TimeoutError:
-            raise RunError(f"a fresh process gave no answer within {timeout_s:.0f} s") from None
-        except (EOFError, OSError):
+            raise RunError(
+                f"a fresh process hung, and was stopped after {timeout_s:.0f} s "
+                "(--gpu-budget-timeout sets the limit)"
+            ) from None
+        except EOFError:
             lines = self._log.read_text(errors="replace").strip().splitlines()
             said = f", saying: {' '.join(lines[-3:])[-300:]}" if lines else ""
             raise RunError(f"a fresh process ended early{said}") from None

@@ -11,13 +11,15 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
+
 from pytest_gpubudget.errors import RunError
-from pytest_gpubudget.runs.channel import Channel
+from pytest_gpubudget.runs.channel import TURN, Channel
 
 # Not 0, which a test could exit with.
 _DONE = 77
@@ -25,13 +27,28 @@ _PROBE_TIMEOUT_S = 30
 
 
 class Server:
-    def __init__(self, pipes: tuple[int, int], folder: Path) -> None:
-        self._folder = folder
-        self._channel = Channel(os.fdopen(pipes[0], "rb"), os.fdopen(pipes[1], "wb"), self._die)
+    def __init__(self, pipes: tuple[int, int], folders: Sequence[Path]) -> None:
+        self._folders = folders
+        # A forked run has no reader thread, so its turns reach it through a pipe.
+        self._turns, grant = os.pipe()
+        self._channel = Channel(
+            os.fdopen(pipes[0], "rb"),
+            os.fdopen(pipes[1], "wb"),
+            on_turn=lambda: os.write(grant, b"."),
+            on_close=self._die,
+        )
+
+    def wait_for_turn(self) -> None:
+        self._channel.send(TURN)
+        os.read(self._turns, 1)
 
     def _die(self) -> NoReturn:
-        """pytest has gone, perhaps by SIGKILL: take every process of this worker along."""
-        shutil.rmtree(self._folder, ignore_errors=True)
+        """pytest has gone, perhaps by SIGKILL: take this worker's processes and folders along."""
+        with suppress(psutil.Error):
+            for child in psutil.Process().children(recursive=True):
+                child.kill()
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
         if hasattr(os, "killpg"):
             os.killpg(0, signal.SIGKILL)
         os._exit(1)
@@ -57,8 +74,7 @@ class Server:
 
 
 def _can_fork(probe: Callable[[], None]) -> bool:
-    # A fork loses threads: any but this one and the channel's is needed by the user's code.
-    if sys.platform != "linux" or threading.active_count() > 2:
+    if sys.platform != "linux" or any(map(_is_users, threading.enumerate())):
         return False
     with suppress(AttributeError):
         # A fork would wait for ever on the OpenMP threads that imports have started.
@@ -70,6 +86,12 @@ def _can_fork(probe: Callable[[], None]) -> bool:
         probe()
 
     return _in_fork(probe_with_deadline) == _DONE
+
+
+def _is_users(thread: threading.Thread) -> bool:
+    """A fork loses threads, which the user's code would miss and pytest's plugins do not."""
+    module = getattr(getattr(thread, "_target", None), "__module__", None) or ""
+    return thread is not threading.current_thread() and not module.startswith("pytest_")
 
 
 def _in_fork(work: Callable[[], None]) -> int:

@@ -8,6 +8,7 @@ from functools import partial
 from pytest_gpubudget.model import Check, Measurement, Memory, MemoryBaseline, Metric, Verdict
 from pytest_gpubudget.settings import DEFAULT_GROWTH, Settings
 from pytest_gpubudget.units import format_excess, format_size
+from pytest_gpubudget.verdict.against import Against
 
 #: An update leaves a figure alone when it moved by less than this share.
 UNCHANGED = 0.005
@@ -59,7 +60,7 @@ def check_host(measurement: Measurement, settings: Settings) -> Check | None:
 
 
 def check_growth(
-    measurement: Measurement, settings: Settings, baseline: MemoryBaseline | None, torch: str
+    measurement: Measurement, settings: Settings, baseline: MemoryBaseline | None, against: Against
 ) -> Check | None:
     memory = measurement.memory
     if settings.growth is None or (baseline is None and memory.peak_allocated_bytes is None):
@@ -72,26 +73,26 @@ def check_growth(
     if peak is None or old is None:
         return check("inconclusive", f"Memory cannot be compared: {memory.unavailable[metric]}")
 
-    check = partial(check, value=peak, reference=old)
+    change = peak / old - 1
+    check = partial(check, value=peak, reference=old, change=change, interval=(change, change))
     figures = (
         f"{format_size(old)} → {format_size(peak)} ({format_excess(peak, old)}), "
-        f"{_label(memory, metric)}"
+        f"{_label(memory, metric)}{against.version_note(baseline.torch)}"
     )
-    if baseline.torch != torch:
-        figures += f"; the baseline is from torch {baseline.torch}, this is {torch}"
+    if against.revision:
+        figures += f"; ×{peak / old:.3f}, which is exact"
     threshold = max(settings.growth.of(old), 1)
     if peak - old >= threshold:
         message = (
-            f"Memory grew against the baseline: {figures}\n"
-            f"Growth fails from {format_size(threshold)}. "
-            "If it is intended, accept it with --update-baselines."
+            f"Memory grew against {against.name}: {figures}\n"
+            f"Growth fails from {format_size(threshold)}.{against.to_accept}"
         )
         return check(*_failure(memory, message, peak - old - threshold + 1))
     if memory.incomplete:
         return check("inconclusive", f"Memory cannot be compared: {memory.incomplete}")
     if old - peak >= threshold:
-        return check("improved", f"Memory improved: {figures}. Keep it with --update-baselines.")
-    return check("pass", f"Memory matches the baseline: {figures}")
+        return check("improved", f"Memory improved: {figures}.{against.to_keep}")
+    return check("pass", f"Memory matches {against.name}: {figures}")
 
 
 def update(
@@ -107,13 +108,7 @@ def update(
     if memory.inherited_bytes:
         reason = "an earlier test grew a shared fixture; update this test on its own"
         return old, check("inconclusive", f"No memory baseline recorded: {reason}")
-    new = MemoryBaseline(
-        memory.peak_allocated_bytes,
-        memory.peak_reserved_bytes,
-        # It includes the CUDA context, which differs between drivers: keep it only on request.
-        memory.peak_process_bytes if settings.metric == "process" else None,
-        torch,
-    )
+    new = baseline_of(memory, settings, torch)
     if old is not None and all(_same(old.peak(m), new.peak(m), settings) for m in _METRICS):
         new = old
     metric = _shared_metric(memory, old or new, settings)
@@ -126,7 +121,14 @@ def update(
         message = (
             f"memory {format_size(before)} → {format_size(after)} ({format_excess(after, before)})"
         )
-    return new, check("pass", message, value=memory.peak(metric), reference=before)
+    change = after / before - 1 if before else None
+    return new, check("pass", message, value=after, reference=before, change=change)
+
+
+def baseline_of(memory: Memory, settings: Settings, torch: str) -> MemoryBaseline:
+    # Process memory includes the CUDA context, which differs between drivers: only on request.
+    process = memory.peak_process_bytes if settings.metric == "process" else None
+    return MemoryBaseline(memory.peak_allocated_bytes, memory.peak_reserved_bytes, process, torch)
 
 
 def check_out_of_memory(error: str, held_bytes: int | None, settings: Settings) -> Check:

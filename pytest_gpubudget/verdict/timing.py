@@ -1,7 +1,8 @@
-"""Step time against its ceiling and against its baseline. docs/timing.md explains the rule."""
+"""Step time against its stored baseline. docs/timing.md explains the rule and its constants."""
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,16 +10,25 @@ from functools import partial
 
 from pytest_gpubudget import stats
 from pytest_gpubudget.model import Check, Run, TimeBaseline
+from pytest_gpubudget.sampling import rescale
 from pytest_gpubudget.units import counted, format_change, format_duration
+from pytest_gpubudget.verdict.against import Against
 
-#: Fresh runs in a baseline, and before a slowdown is reported.
+#: Fresh runs in a baseline.
 RUNS = 8
-#: Fresh runs after which a slowdown that cannot fail is dropped, or a ceiling is judged.
-FEW_RUNS = 3
-#: The one-sided p that a slowdown has to beat.
-ALPHA = 0.001
-#: How far a machine may have moved since the baseline, which the runs of one sitting cannot show.
-DRIFT = 0.05
+#: A test can fail only after one of these numbers of fresh runs; the looks share its error rate.
+LOOKS = (8, 16)
+ALPHA = 0.0005
+ALPHA_PER_LOOK = ALPHA / len(LOOKS)
+#: A check that could not have seen this many times its floor is inconclusive, not a pass.
+BLIND = 3
+
+# Deviations between the day of the baseline and today, which the runs of one day cannot show:
+# of any step, of computing on one thread and on several, and per unit of change in the pace.
+_DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS, _DRIFT_PER_PACE = 0.01, 0.02, 0.045, 0.12
+#: If the reference's torch part has moved this many times more than its Python part, torch
+#: itself has changed speed, and must not be taken for the machine.
+_TORCH_MOVED = 1.35
 
 
 @dataclass
@@ -34,181 +44,232 @@ class Samples:
 
     @property
     def runs(self) -> list[Run]:
-        return self.fresh or [self.first]
+        """The undisturbed runs, if there are enough of them to go by."""
+        clear = [run for run in self.fresh if run.is_clear]
+        return clear if len(clear) >= RUNS // 2 else self.fresh or [self.first]
 
     @property
-    def steps_s(self) -> list[float]:
-        return [run.step_s for run in self.runs]
+    def step_s(self) -> float:
+        return stats.centre([run.step_s for run in self.runs])
 
 
-def gate_needs_run(samples: Samples, slowdown: float, baseline: TimeBaseline) -> bool:
-    """Stopping early can only clear a test, so the repeated looks add no false alarms."""
-    old = _seconds(baseline)
-    if len(samples.fresh) >= RUNS or stats.change(samples.steps_s, old) < slowdown / 2:
-        return False
-    if len(samples.fresh) < FEW_RUNS:
-        return True
-    return stats.change(_quiet(samples.fresh, baseline), old) >= slowdown
+class _Evidence:
+    """The runs at the baseline's pace: the most and the least that the code can be blamed for."""
 
-
-def check_gate(
-    samples: Samples, slowdown: float, baseline: TimeBaseline | None, torch: str
-) -> Check:
-    check = partial(Check, "time", measurement=samples.name, value=stats.centre(samples.steps_s))
-    if baseline is None:
-        return check(
-            "no-baseline",
-            "No timing baseline for this hardware: record one with --update-baselines",
+    def __init__(self, samples: Samples, baseline: TimeBaseline, against: Against) -> None:
+        self.samples, self.baseline, self.against = samples, baseline, against
+        runs = samples.runs
+        same_torch = baseline.torch == against.torch and baseline.threads == runs[0].threads
+        paces = _paces(runs, baseline.python_ms / 1e3, _torch_s(baseline) if same_torch else None)
+        self.pace = stats.centre(paces)
+        self.most = [_most(run, pace) for run, pace in zip(runs, paces, strict=True)]
+        self.least = [_least(run, pace) for run, pace in zip(runs, paces, strict=True)]
+        self.old = [run_ms / 1e3 for run_ms in baseline.runs_ms]
+        busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
+        threaded = runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1
+        self.drift = math.hypot(
+            _DRIFT,
+            busy * (_DRIFT_THREADS if threaded or not same_torch else _DRIFT_ONE_THREAD),
+            0 if runs[0].busy is None else busy * _DRIFT_PER_PACE * math.log(self.pace),
         )
-    old = _seconds(baseline)
-    seen = stats.compare(samples.steps_s, old)
-    check = partial(check, reference=stats.centre(old), interval=seen.interval, p=seen.p)
-    figures = _figures(samples, baseline, seen, torch)
 
-    if gate_needs_run(samples, slowdown, baseline):
-        return check("inconclusive", f"Step time {figures} is not confirmed: {samples.error}")
-    if seen.change < slowdown:
-        if stats.spread(old) > 2 * max(slowdown, DRIFT):
-            return check(
-                "inconclusive",
-                f"Step time {figures}: the baseline's runs vary by {stats.spread(old):.0%}, which "
-                "hides a slowdown. Record it again on a quiet machine.",
+    def test(self, sample: Sequence[float]) -> stats.Comparison:
+        return stats.welch(sample, self.old, self.drift)
+
+    def is_slower(self, slowdown: float) -> bool:
+        if len(self.samples.fresh) not in LOOKS or disturbance(self.samples.runs):
+            return False
+        seen = self.test(self.least)
+        return seen.change >= slowdown and seen.p < ALPHA_PER_LOOK
+
+    def needs_run(self, slowdown: float) -> bool:
+        """Stopping between the looks can only clear a test, so it adds no false alarms."""
+        count = len(self.samples.fresh)
+        if count >= LOOKS[-1] or self.is_slower(slowdown):
+            return False
+        if count != 1 and stats.change(self.most, self.old) < slowdown / 2:
+            return False
+        if count < RUNS // 2:
+            return True
+        if all(run.disturbance for run in self.samples.fresh):
+            return False
+        return stats.change(self.least, self.old) >= slowdown * (0.75 if count < RUNS else 1)
+
+    def detectable(self, slowdown: float) -> float:
+        """The smallest slowdown that would have failed, had all the runs been taken."""
+        enough = len(self.samples.fresh) >= RUNS
+        seen = self.test(self.least if enough else self.old)
+        unknown = stats.centre(self.most) / stats.centre(self.least)
+        return (1 + max(slowdown, seen.detectable(ALPHA_PER_LOOK))) * unknown - 1
+
+    def noise(self) -> str:
+        if reason := disturbance(self.samples.runs) or contention(self.samples.runs):
+            return reason
+        if self.baseline.disturbed:
+            return "the baseline was recorded on a busy machine; record it again"
+        spreads = f"the baseline's runs vary by {stats.spread(self.old):.1%}"
+        if len(self.most) > 1:
+            spreads += f", today's by {stats.spread(self.most):.1%}"
+        return f"{spreads}, and {self.drift:.1%} of drift is allowed for"
+
+    def figures(self, seen: stats.Comparison) -> str:
+        baseline, runs = self.baseline, self.samples.runs
+        if len(runs) == 1:
+            evidence = f"95% prediction interval {format_interval(seen)}; one run has no p"
+        else:
+            evidence = (
+                f"95% CI {format_interval(seen)}, p = {seen.p:.2g}, "
+                f"{counted(len(runs), 'fresh run')} against {len(self.old)}"
             )
-        if seen.interval[1] <= -slowdown:
-            return check(
-                "improved", f"Step time improved: {figures}. Keep it with --update-baselines."
-            )
-        return check("pass", f"Step time matches the baseline: {figures}")
-    if doubt := _doubt(samples.fresh, slowdown, baseline):
-        return check("inconclusive", f"Step time {figures}, but {doubt}")
-    return check(
-        "fail",
-        f"Slower than the baseline: step time {figures}\n"
-        f"A slowdown fails from {slowdown * 100:g}%. "
-        "If it is intended, accept it with --update-baselines.",
+        text = (
+            f"{format_change(seen.change)} ({evidence}); raw median step "
+            f"{format_duration(stats.centre(baseline.raw_ms) / 1e3)} → "
+            f"{format_duration(self.samples.step_s)}, reference step {format_change(self.pace - 1)}"
+        )
+        if baseline.threads != runs[0].threads:
+            text += f"; torch had {counted(baseline.threads, 'thread')} then, {runs[0].threads} now"
+        return text + self.against.version_note(baseline.torch)
+
+
+def needs_run(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Against) -> bool:
+    return _Evidence(samples, baseline, against).needs_run(slowdown)
+
+
+def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Against) -> Check:
+    evidence = _Evidence(samples, baseline, against)
+    is_slower = evidence.is_slower(slowdown)
+    seen = evidence.test(evidence.least if is_slower else evidence.most)
+    figures, detectable = evidence.figures(seen), evidence.detectable(slowdown)
+    result = partial(
+        Check,
+        "time",
+        measurement=samples.name,
+        value=samples.step_s,
+        reference=stats.centre(baseline.raw_ms) / 1e3,
+        change=seen.change,
+        interval=seen.interval,
+        p=seen.p if len(samples.runs) > 1 else None,
+        detectable=detectable,
     )
+    if is_slower:
+        return result("fail", slower_message(figures, slowdown, against))
+    if evidence.needs_run(slowdown):
+        return result("inconclusive", f"Step time {figures}. Not confirmed: {samples.error}")
+    if seen.interval[1] <= -slowdown and not baseline.disturbed:
+        return result("improved", f"Step time improved: {figures}.{against.to_keep}")
+    if seen.change >= slowdown or detectable > BLIND * slowdown or baseline.disturbed:
+        return result("inconclusive", hidden_message(figures, evidence.noise(), detectable))
+    return result("pass", f"Step time matches the baseline: {figures}")
 
 
-def ceiling_needs_run(samples: Samples, ceiling_s: float) -> bool:
-    return len(samples.fresh) < FEW_RUNS and statistics.median(samples.steps_s) > ceiling_s
-
-
-def check_ceiling(samples: Samples, ceiling_s: float) -> Check:
-    step_s = statistics.median(samples.steps_s)
-    check = partial(Check, "budget", measurement=samples.name, value=step_s, reference=ceiling_s)
-    step, ceiling = format_duration(step_s), format_duration(ceiling_s)
-    if step_s <= ceiling_s:
-        return check("pass", f"The median step of {step} is within step_ms, {ceiling}")
-    figures = f"{step} > {ceiling} ({format_change(step_s / ceiling_s - 1)})"
-    doubt = _disturbance(samples.runs)
-    if min(run.quiet_s for run in samples.runs) <= ceiling_s:
-        doubt = "waiting for a core, or the spread between runs, could explain it"
-    elif min(run.quiet_s - run.overhead_s for run in samples.runs) <= ceiling_s:
-        doubt = "memory tracking could explain it; rerun=True times the test without it"
-    if doubt:
-        return check("inconclusive", f"The median step is over step_ms, {figures}, but {doubt}")
-    return check("fail", f"Step time budget (step_ms) exceeded: {figures}")
+def update_needs_run(samples: Samples) -> bool:
+    clear = sum(run.is_clear for run in samples.fresh)
+    # Further runs replace disturbed ones, unless the machine is busy all the time.
+    return len(samples.fresh) < RUNS or (0 < clear < RUNS and len(samples.fresh) < LOOKS[-1])
 
 
 def update(
-    samples: Samples, slowdown: float, old: TimeBaseline | None, torch: str
+    samples: Samples, slowdown: float, old: TimeBaseline | None, against: Against
 ) -> tuple[TimeBaseline | None, Check]:
     """The baseline to store, which is `old` unless the time really changed."""
-    steps_s = samples.steps_s
-    check = partial(Check, "time", measurement=samples.name, value=stats.centre(steps_s))
+    result = partial(Check, "time", measurement=samples.name, value=samples.step_s)
     if len(samples.fresh) < RUNS:
-        return old, check("inconclusive", f"No timing baseline recorded: {samples.error}")
-    new = TimeBaseline(
-        runs_ms=tuple(sorted(_rounded_ms(step_s) for step_s in steps_s)),
-        reference_ms=_rounded_ms(statistics.median(run.reference_s for run in samples.fresh)),
-        threads=samples.fresh[0].threads,
-        torch=torch,
-    )
-    after = f"{format_duration(stats.centre(steps_s))} ±{stats.spread(steps_s):.1%}"
-    if noise := _disturbance(samples.fresh) or _contention(samples.fresh):
-        after += f", recorded while {noise}"
+        return old, result("inconclusive", f"No timing baseline recorded: {samples.error}")
+    new = _baseline_of(samples.runs, against.torch)
+    after = f"{format_duration(samples.step_s)} ±{stats.spread(new.runs_ms):.1%}"
+    noise = disturbance(samples.runs) or contention(samples.runs)
     if old is None:
-        return new, check("pass", f"step time none → {after}")
-    old_s = _seconds(old)
-    before, change = format_duration(stats.centre(old_s)), stats.change(steps_s, old_s)
-    check = partial(check, reference=stats.centre(old_s))
-    steadier = stats.spread(old_s) > max(slowdown / 2, 2 * stats.spread(steps_s))
-    faster = change <= -slowdown and stats.compare(steps_s, old_s).interval[1] < -DRIFT
-    doubt = _doubt(samples.fresh, slowdown, old) if change >= slowdown else None
-    if steadier or faster or (change >= slowdown and not doubt):
-        return new, check("pass", f"step time {before} → {after} ({format_change(change)})")
-    if doubt:
-        return old, check(
-            "inconclusive",
-            f"The timing baseline stays at {before}: the step took {after}, but {doubt}. "
-            "To replace it all the same, delete its entry.",
-        )
-    return old, check("pass", f"step time unchanged at {before} (now {format_change(change)})")
+        if new.disturbed:
+            return new, result("inconclusive", f"Step time recorded as {after}, but {noise}")
+        return new, result("pass", f"step time none → {after}")
+
+    evidence = _Evidence(samples, old, against)
+    seen, before = evidence.test(evidence.most), format_duration(stats.centre(old.raw_ms) / 1e3)
+    result = partial(result, reference=stats.centre(old.raw_ms) / 1e3, change=seen.change)
+    change = f"{format_change(seen.change)} at the same pace"
+    moved = abs(seen.change) >= slowdown / 2 and not 0.005 < seen.p < 0.995
+    if new.disturbed and not old.disturbed and not evidence.is_slower(slowdown):
+        return old, result("inconclusive", f"The timing baseline stays at {before}, as {noise}")
+    steadier = stats.spread(old.runs_ms) > max(slowdown, 2 * stats.spread(new.runs_ms))
+    if moved or steadier or (old.disturbed and not new.disturbed):
+        return new, result("pass", f"step time {before} → {after} ({change})")
+    return old, result("pass", f"step time unchanged at {before} ({change})")
 
 
-def _doubt(runs: Sequence[Run], slowdown: float, baseline: TimeBaseline) -> str | None:
-    """Why a slowdown past the floor cannot be blamed on the code; None if it can."""
-    if disturbance := _disturbance(runs):
-        return disturbance
-    old, quiet = _seconds(baseline), _quiet(runs, baseline)
-    if len(runs) >= RUNS and stats.change(quiet, old) >= slowdown:
-        drifted = [step_s * (1 + DRIFT) for step_s in old]
-        # The correction for noise adds spread of its own, so the test is on the raw times,
-        # lowered by the mean correction.
-        raw = [run.step_s for run in runs]
-        lowered = [step_s * (1 + stats.change(quiet, raw)) for step_s in raw]
-        p = stats.compare(lowered, drifted).p
-        if p is not None and p < ALPHA:
-            return None
-    if contention := _contention(runs):
-        return contention
-    if (pace := _pace(runs, baseline)) > 1.02:
-        return f"the machine itself is {pace - 1:.0%} slower than when the baseline was recorded"
-    return "that is within the noise between runs and between days"
+def slower_message(figures: str, slowdown: float, against: Against) -> str:
+    return (
+        f"Slower than {against.name}: step time {figures}\n"
+        f"A slowdown fails from {slowdown * 100:g}%.{against.to_accept}"
+    )
 
 
-def _quiet(runs: Sequence[Run], baseline: TimeBaseline) -> list[float]:
-    """Step times with all that the machine can be blamed for taken off."""
-    return [run.quiet_s / _pace(runs, baseline) for run in runs]
+def hidden_message(figures: str, noise: str, detectable: float) -> str:
+    seen = f"{detectable:.0%}" if detectable < 10 else "over 1000%"
+    return (
+        f"Step time {figures}. Noise hides the answer: {noise}. "
+        f"The smallest slowdown that could have been seen is {seen}"
+    )
 
 
-def _pace(runs: Sequence[Run], baseline: TimeBaseline) -> float:
-    """How many times slower the machine is now. A faster one is not held against the code."""
-    return max(1.0, stats.centre([run.reference_s for run in runs]) * 1e3 / baseline.reference_ms)
+def format_interval(seen: stats.Comparison) -> str:
+    return " to ".join(format_change(end) for end in seen.interval)
 
 
-def _contention(runs: Sequence[Run]) -> str | None:
-    lost = -stats.change([run.quiet_s for run in runs], [run.step_s for run in runs])
-    if lost < 0.05:
+def contention(runs: Sequence[Run]) -> str | None:
+    if all(run.least_s == run.cost_s for run in runs):
         return None
-    return f"the machine was busy: up to {lost:.0%} of a step went on waiting for a core"
+    return (
+        "other processes kept the test's threads waiting for a core "
+        "(OMP_NUM_THREADS=1 copes with a busy machine)"
+    )
 
 
-def _disturbance(runs: Sequence[Run]) -> str | None:
+def disturbance(runs: Sequence[Run]) -> str | None:
     return next((run.disturbance for run in runs if run.disturbance), None)
 
 
-def _figures(samples: Samples, baseline: TimeBaseline, seen: stats.Comparison, torch: str) -> str:
-    before = format_duration(stats.centre(_seconds(baseline)))
-    after = format_duration(stats.centre(samples.steps_s))
-    interval = " to ".join(format_change(end) for end in seen.interval)
-    if seen.p is None:
-        evidence = f"95% prediction interval {interval}; one run has no p"
-    else:
-        evidence = (
-            f"95% CI {interval}, p = {seen.p:.2g}, "
-            f"{counted(len(samples.fresh), 'fresh run')} against {len(baseline.runs_ms)}"
-        )
-    if baseline.torch != torch:
-        evidence += f"; the baseline is from torch {baseline.torch}, this is {torch}"
-    if baseline.threads != (threads := samples.runs[0].threads):
-        evidence += f"; torch had {counted(baseline.threads, 'thread')} then, {threads} now"
-    return f"{before} → {after} ({format_change(seen.change)}, {evidence})"
+def _baseline_of(runs: Sequence[Run], torch: str) -> TimeBaseline:
+    python_s = stats.centre([run.python_s for run in runs])
+    torch_times = [run.torch_s for run in runs if run.torch_s is not None]
+    torch_s = stats.centre(torch_times) if torch_times else None
+    paces = _paces(runs, python_s, torch_s)
+    return TimeBaseline(
+        runs_ms=tuple(_ms(_most(run, pace)) for run, pace in zip(runs, paces, strict=True)),
+        raw_ms=tuple(_ms(run.step_s) for run in runs),
+        python_ms=_ms(python_s),
+        torch_ms=_ms(torch_s) if torch_s else None,
+        threads=runs[0].threads,
+        torch=torch,
+        disturbed=not all(run.is_clear for run in runs),
+    )
 
 
-def _seconds(baseline: TimeBaseline) -> list[float]:
-    return [step_ms / 1e3 for step_ms in baseline.runs_ms]
+def _paces(runs: Sequence[Run], python_s: float, torch_s: float | None) -> list[float]:
+    """How many times as long as in the baseline each run's reference step took."""
+    by_python = [run.python_s / python_s for run in runs]
+    if torch_s is None:
+        return by_python
+    moves = [run.torch_s / torch_s / (run.python_s / python_s) for run in runs if run.torch_s]
+    if not moves or abs(math.log(statistics.median(moves))) > math.log(_TORCH_MOVED):
+        return by_python
+    return [
+        (run.python_s + run.torch_s) / (python_s + torch_s) if run.torch_s else pace
+        for run, pace in zip(runs, by_python, strict=True)
+    ]
 
 
-def _rounded_ms(seconds: float) -> float:
+def _most(run: Run, pace: float) -> float:
+    return rescale(run.cost_s, run.busy or 0, pace)
+
+
+def _least(run: Run, pace: float) -> float:
+    # A slower host may or may not slow a GPU's step, so it can only ever excuse one.
+    return rescale(run.least_s, float(pace > 1) if run.busy is None else run.busy, pace)
+
+
+def _torch_s(baseline: TimeBaseline) -> float | None:
+    return None if baseline.torch_ms is None else baseline.torch_ms / 1e3
+
+
+def _ms(seconds: float) -> float:
     return float(f"{seconds * 1e3:.4g}")

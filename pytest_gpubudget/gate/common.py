@@ -1,0 +1,132 @@
+"""What judging against a baseline and against a revision have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from pytest_gpubudget.baselines.format import Entry, FileKind
+from pytest_gpubudget.errors import RunError
+from pytest_gpubudget.model import Check, Measurement, MemoryBaseline
+from pytest_gpubudget.settings import Settings
+from pytest_gpubudget.verdict import ceiling, memory, timing, work
+from pytest_gpubudget.verdict.against import Against
+
+#: What one process measured, by name.
+Measured = Mapping[str, Measurement]
+
+
+class Reruns(Protocol):
+    """Fresh processes for one test. Each call may raise RunError."""
+
+    def timed(self, index: int) -> Measured: ...
+
+    def counted(self, revision: bool) -> Measured:
+        """With the counters, which a GPU's own run lacks."""
+
+    def of_revision(self) -> Measured: ...
+
+    def in_turns(self, index: int) -> tuple[Measured, Measured]:
+        """The work tree's side, and the revision's."""
+
+
+@dataclass
+class Judgement:
+    measurements: Sequence[Measurement]
+    checks: list[Check] = field(default_factory=list)
+    #: What was asked for, or could be expected, and was not checked.
+    not_checked: list[str] = field(default_factory=list)
+    #: What an update should store if the test passes.
+    baselines: dict[FileKind, Entry] = field(default_factory=dict)
+
+    def add(self, *checks: Check | None) -> None:
+        self.checks.extend(check for check in checks if check is not None)
+
+    @property
+    def failed(self) -> bool:
+        return any(check.verdict == "fail" for check in self.checks)
+
+
+class Trial:
+    """One test while it is judged. It begins with the budgets, which need nothing to compare."""
+
+    def __init__(
+        self,
+        measurements: Sequence[Measurement],
+        settings: Settings,
+        reruns: Reruns,
+        against: Against,
+    ) -> None:
+        self.judgement = Judgement(measurements)
+        self.settings = settings
+        self.reruns = reruns
+        self.against = against
+        self.samples = [timing.Samples(m.name, m.run) for m in measurements if m.run is not None]
+        #: The floor of the timing gate; None if times are not gated.
+        self.slowdown = settings.slowdown if settings.rerun else None
+        if settings.slowdown is not None and not settings.rerun:
+            self.judgement.not_checked.append("time is shown but not gated, as rerun is off")
+        for measurement in measurements:
+            self.judgement.add(
+                memory.check_budget(measurement, settings), memory.check_host(measurement, settings)
+            )
+
+    def check_ceiling(self, applies: bool) -> None:
+        ceiling_s = self.settings.step_s
+        if ceiling_s is None:
+            return
+        if not applies:
+            reason = "step_ms applies on a CPU only with --gpu-budget-device=cpu"
+            self.judgement.not_checked.append(reason)
+            return
+        if self.settings.rerun:
+            self.take_runs(lambda samples: ceiling.needs_run(samples, ceiling_s))
+        self.judgement.add(*(ceiling.check(samples, ceiling_s) for samples in self.samples))
+
+    def take_runs(self, needs_run: Callable[[timing.Samples], bool]) -> None:
+        """One run serves all the measurements of the test that still need one."""
+        while waiting := [s for s in self.samples if not s.error and needs_run(s)]:
+            index = min(len(samples.fresh) for samples in waiting)
+            measured: Measured = {}
+            try:
+                measured, error = self.reruns.timed(index), "a fresh run lacked this measurement"
+            except RunError as failure:
+                error = f"{failure}. If the test cannot run twice, mark it rerun=False"
+            for samples in waiting:
+                if len(samples.fresh) != index:
+                    continue
+                if samples.name in measured and (run := measured[samples.name].run):
+                    samples.fresh.append(run)
+                else:
+                    samples.error = error
+
+    def with_counters(
+        self, measurements: Sequence[Measurement], revision: bool = False
+    ) -> Sequence[Measurement]:
+        """On a GPU, counting would change the peak, so it takes a run of its own."""
+        if self.settings.work is None or all(m.memory.source == "cpu" for m in measurements):
+            return measurements
+        if not self.settings.rerun:
+            self.judgement.not_checked.append("work is not counted on a GPU, as rerun is off")
+            return measurements
+        try:
+            counted = self.reruns.counted(revision)
+        except RunError as error:
+            self.judgement.add(Check("work", "inconclusive", f"Work was not counted: {error}"))
+            return measurements
+        return [replace(m, work=counted.get(m.name, m).work) for m in measurements]
+
+    def compare(self, measurement: Measurement, baseline: MemoryBaseline | None) -> None:
+        """The figures that are exact: memory and counters."""
+        self.judgement.add(memory.check_growth(measurement, self.settings, baseline, self.against))
+        if self.settings.work is not None and measurement.work is not None and baseline is not None:
+            self.judgement.add(
+                work.check(
+                    measurement.name,
+                    measurement.work,
+                    self.settings.work,
+                    baseline.work,
+                    self.against,
+                )
+            )

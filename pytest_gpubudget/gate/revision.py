@@ -1,0 +1,75 @@
+"""Judging a test against the same test in a git revision, measured now."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_gpubudget.errors import NoSuchTest, RunError
+from pytest_gpubudget.gate.common import Measured, Trial
+from pytest_gpubudget.model import Check, Kind, Measurement, MemoryBaseline, Verdict
+from pytest_gpubudget.sampling import paired_costs
+from pytest_gpubudget.verdict import memory, pairs, work
+
+
+def check(trial: Trial) -> None:
+    judgement, name = trial.judgement, trial.against.name
+    try:
+        found = list(trial.reruns.of_revision().values())
+    except NoSuchTest:
+        _not_compared(trial, "no-baseline", f"The test is new: it does not exist in {name}")
+        return
+    except RunError as error:
+        _not_compared(trial, "inconclusive", f"Not compared with {name}: {error}")
+        return
+
+    judgement.measurements = trial.with_counters(judgement.measurements)
+    old = {m.name: m for m in trial.with_counters(found, revision=True)}
+    for measurement in judgement.measurements:
+        if measurement.name not in old:
+            message = f"The measurement is new: it does not exist in {name}"
+            _not_compared(trial, "no-baseline", message, measurement.name)
+        elif (baseline := _as_baseline(trial, old[measurement.name])) is not None:
+            trial.compare(measurement, baseline)
+        elif measurement.memory.peak_allocated_bytes is not None:
+            message = f"Memory cannot be compared: no tensor was seen in {name}"
+            judgement.add(Check("memory", "inconclusive", message, measurement.name))
+    if trial.slowdown is not None:
+        everything = [pairs.Pairs(samples.name) for samples in trial.samples if samples.name in old]
+        _take_pairs(trial, everything, trial.slowdown)
+        judgement.add(*(pairs.check(each, trial.slowdown, trial.against) for each in everything))
+
+
+def _not_compared(trial: Trial, verdict: Verdict, message: str, name: str | None = None) -> None:
+    kinds: list[Kind] = ["memory"] if trial.slowdown is None else ["memory", "time"]
+    trial.judgement.add(*(Check(kind, verdict, message, name) for kind in kinds))
+
+
+def _as_baseline(trial: Trial, old: Measurement) -> MemoryBaseline | None:
+    if old.memory.peak_allocated_bytes is None:
+        return None
+    torch = trial.against.torch
+    counters = None if old.work is None else work.baseline_of(old.work, torch)
+    return replace(memory.baseline_of(old.memory, trial.settings, torch), work=counters)
+
+
+def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) -> None:
+    for index in range(pairs.LOOKS[-1]):
+        waiting = [
+            each for each in everything if not each.error and pairs.needs_pair(each, slowdown)
+        ]
+        if not waiting:
+            return
+        sides: tuple[Measured, Measured] = ({}, {})
+        try:
+            sides, error = trial.reruns.in_turns(index), "a fresh run lacked this measurement"
+        except RunError as failure:
+            error = str(failure)
+        for each in waiting:
+            new, old = (side.get(each.name) for side in sides)
+            if new is None or old is None or new.run is None or old.run is None:
+                each.error = error
+                continue
+            new_s, old_s = paired_costs(new.steps, old.steps)
+            each.new_s.append(new_s)
+            each.old_s.append(old_s)
+            each.disturbance = each.disturbance or new.run.disturbance or old.run.disturbance

@@ -1,0 +1,88 @@
+"""Judging a test against its stored baselines, or recording them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pytest_gpubudget.baselines.format import Entry, FileKind
+from pytest_gpubudget.baselines.store import Key, Store
+from pytest_gpubudget.errors import BaselineError
+from pytest_gpubudget.gate.common import Trial
+from pytest_gpubudget.model import Check, Measurement, MemoryBaseline
+from pytest_gpubudget.verdict import memory, timing, work
+
+
+def key_for(kind: FileKind, environment: Mapping[str, Any], nodeid: str) -> Key:
+    return Key(kind, environment[f"{kind}_key"], nodeid)
+
+
+def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
+    judgement, slowdown = trial.judgement, trial.slowdown
+    if (old := _load(trial, store, key_for("memory", environment, nodeid))) is not None:
+        if old:
+            judgement.measurements = trial.with_counters(judgement.measurements)
+        for measurement in judgement.measurements:
+            trial.compare(measurement, old.get(measurement.name))
+
+    key = key_for("time", environment, nodeid)
+    if slowdown is None or (times := _load(trial, store, key)) is None:
+        return
+    trial.take_runs(
+        lambda s: s.name in times and timing.needs_run(s, slowdown, times[s.name], trial.against)
+    )
+    for samples in trial.samples:
+        if samples.name in times:
+            judgement.add(timing.check(samples, slowdown, times[samples.name], trial.against))
+            continue
+        message = "No timing baseline for this hardware: record one with --update-baselines"
+        if others := store.other_environments(key):
+            message += f" (times from {', '.join(others)} are not comparable)"
+        judgement.add(Check("time", "no-baseline", message, samples.name, value=samples.step_s))
+
+
+def update(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
+    judgement, slowdown = trial.judgement, trial.slowdown
+    old = _load(trial, store, key_for("memory", environment, nodeid))
+    times = None if slowdown is None else _load(trial, store, key_for("time", environment, nodeid))
+    if old is None or judgement.failed:
+        return
+    judgement.measurements = trial.with_counters(judgement.measurements)
+    judgement.baselines["memory"] = {
+        measurement.name: baseline
+        for measurement in judgement.measurements
+        if (baseline := _exact_baseline(trial, measurement, old.get(measurement.name)))
+    }
+    if times is None or slowdown is None:
+        return
+    trial.take_runs(timing.update_needs_run)
+    entry: Entry = judgement.baselines.setdefault("time", {})
+    for samples in trial.samples:
+        recorded, result = timing.update(samples, slowdown, times.get(samples.name), trial.against)
+        judgement.add(result)
+        if recorded is not None:
+            entry[samples.name] = recorded
+
+
+def _exact_baseline(
+    trial: Trial, measurement: Measurement, old: MemoryBaseline | None
+) -> MemoryBaseline | None:
+    settings, torch = trial.settings, trial.against.torch
+    new, result = memory.update(measurement, settings, old, torch)
+    trial.judgement.add(result)
+    counters = old.work if old else None
+    if new is not None and settings.work is not None and measurement.work is not None:
+        counters, result = work.update(
+            measurement.name, measurement.work, settings.work, counters, torch
+        )
+        trial.judgement.add(result)
+    return None if new is None else replace(new, work=counters)
+
+
+def _load(trial: Trial, store: Store, key: Key) -> dict[str, Any] | None:
+    try:
+        return store.get(key)
+    except BaselineError as error:
+        trial.judgement.add(Check(key.kind, "fail", str(error)))
+        return None

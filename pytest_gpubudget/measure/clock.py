@@ -1,0 +1,97 @@
+"""The clocks, and what the scheduler says this process has waited for."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import psutil
+
+# Bound on import, so that a test which mocks the time module does not stop them.
+now = time.perf_counter
+_thread_time = time.thread_time
+
+_LIST_THREADS_EVERY_S = 0.1
+
+
+def cpu_time() -> float:
+    """This thread's CPU time; wall time where the system counts that only in coarse ticks."""
+    return _thread_time() if has_cpu_time() else now()
+
+
+@cache
+def has_cpu_time() -> bool:
+    readings = [_thread_time() for _ in range(100)]
+    return len(set(readings)) > 10
+
+
+class Waits(NamedTuple):
+    """Running totals in seconds. Helpers are the other threads and the child processes."""
+
+    own_s: float = 0.0
+    helpers_s: float = 0.0
+    helpers_cpu_s: float = 0.0
+
+
+class Scheduler:
+    """How long threads were ready to run without getting a core. Only Linux tells."""
+
+    def __init__(self) -> None:
+        self._own = f"/proc/self/task/{threading.get_native_id()}"
+        self._helpers: dict[str, tuple[float, float]] = {}
+        self._helpers_cpu_s = self._helpers_wait_s = 0.0
+        self._list_due = 0.0
+
+    def waits(self) -> Waits:
+        for helper, (cpu_before, wait_before) in list(self._helpers.items()):
+            if (reading := _schedstat(helper)) is None:
+                del self._helpers[helper]
+                continue
+            self._helpers[helper] = reading
+            self._helpers_cpu_s += reading[0] - cpu_before
+            self._helpers_wait_s += reading[1] - wait_before
+        _, own_s = _schedstat(self._own) or (0.0, 0.0)
+        return Waits(own_s, self._helpers_wait_s, self._helpers_cpu_s)
+
+    def find_helpers(self) -> None:
+        if now() < self._list_due:
+            return
+        self._list_due = now() + _LIST_THREADS_EVERY_S
+        ours = {str(t.native_id) for t in threading.enumerate() if t.name.startswith("gpubudget")}
+        for task in _tasks("self"):
+            is_ours = task == self._own or task.rpartition("/")[2] in ours
+            if not is_ours and task not in self._helpers and (reading := _schedstat(task)):
+                self._helpers[task] = reading
+
+
+def machine_cpu_s() -> float:
+    """The CPU time of every process on the machine."""
+    times = psutil.cpu_times()
+    return float(times.user + times.system + getattr(times, "nice", 0))
+
+
+def _tasks(process: str) -> list[str]:
+    tasks = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{process}/task"):
+            tasks.append(task := f"/proc/{process}/task/{thread}")
+            for child in _read(f"{task}/children").split():
+                tasks += _tasks(child.decode())
+    return tasks
+
+
+def _schedstat(task: str) -> tuple[float, float] | None:
+    fields = _read(f"{task}/schedstat").split()
+    return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields else None
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096)
+    except OSError:
+        return b""

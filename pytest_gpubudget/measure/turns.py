@@ -1,0 +1,54 @@
+"""One side's part in a pair of runs that take turns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+
+from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.sampling import BLOCK, MAX_STEPS
+
+#: A turn is as short as this allows, since the machine's pace changes within milliseconds.
+_TURN_S = 0.002
+#: Seconds of steps on each side, where the test leaves their number open.
+_RUN_S = 0.4
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Both sides derive the same rhythm from the measurement that pytest took."""
+
+    #: Blocks until it is this side's turn.
+    wait: Callable[[], None]
+    #: Picks the core that both sides share.
+    seed: int
+
+    def before_step(self, known: Measurement | None, index: int) -> None:
+        if index % max(1, round(_TURN_S / _step_s(known))) == 0:
+            self.wait()
+
+    def steps(self, known: Measurement | None) -> int:
+        return min(MAX_STEPS, BLOCK * max(1, round(_RUN_S / _step_s(known) / BLOCK)))
+
+    @contextmanager
+    def on_the_shared_core(self) -> Iterator[None]:
+        """Cores differ in pace. Several threads need them all, and then share them anyway."""
+        if torch.get_num_threads() > 1 or not hasattr(os, "sched_setaffinity"):
+            yield
+            return
+        cores = sorted(os.sched_getaffinity(0))
+        with suppress(OSError):
+            os.sched_setaffinity(0, {cores[self.seed % len(cores)]})
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.sched_setaffinity(0, cores)
+
+
+def _step_s(known: Measurement | None) -> float:
+    return known.run.cost_s if known is not None and known.run is not None else _RUN_S

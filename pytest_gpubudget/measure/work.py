@@ -1,0 +1,180 @@
+"""Exact counters of the work in a step, by operator and by the user's line."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import sysconfig
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_gpubudget.measure.flops import Formula, formula_for
+from pytest_gpubudget.model import COUNTERS, Count, Work
+
+#: Steps of one measurement that are counted.
+MAX_STEPS = 200
+
+# The host has to wait for these, to learn a value or the size of the result.
+_SYNCS = {
+    *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
+    *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
+}
+_NO_TRAFFIC = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "set_"}
+# These read only as much of their first argument as they return.
+_LOOKUPS = {"embedding", "gather", "index", "index_select", "take"}
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))),
+    "<",
+)
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+
+#: Operator, file and line.
+Site = tuple[str, str, int]
+Totals = dict[str, dict[Site, int]]
+
+
+class Operator(NamedTuple):
+    name: str
+    flops: Formula | None
+    #: The first argument that it reads whole; None if it moves no data.
+    reads_from: int | None
+    syncs: bool
+
+
+def describe(func: Any) -> Operator | None:
+    """None for what is not work, such as the marks that optimizers leave for a profiler."""
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("profiler", "prim"):
+        return None
+    short = func.overloadpacket.__name__
+    if short in ("detach", "lift_fresh", "alias"):  # How many there are depends on the mode.
+        return None
+    reads_from = None if func.is_view or short in _NO_TRAFFIC else int(short in _LOOKUPS)
+    flops = formula_for(func.overloadpacket)
+    return Operator(f"{func.namespace}::{short}", flops, reads_from, short in _SYNCS)
+
+
+class WorkCounter:
+    """Running totals. `sees_compiles` is False where tracking keeps torch.compile off."""
+
+    def __init__(self, sees_compiles: bool) -> None:
+        self.sees_compiles = sees_compiles
+        self.totals: Totals = {name: defaultdict(int) for name in COUNTERS}
+
+    def count(self, operator: Operator, args: Any, result: Any) -> None:
+        frame: FrameType | None = sys._getframe(2)
+        in_optimizer = False
+        while frame is not None and not _is_users(file := frame.f_code.co_filename):
+            in_optimizer = in_optimizer or (operator.syncs and file.startswith(_OPTIMIZERS))
+            frame = frame.f_back
+        site = (operator.name, file, frame.f_lineno) if frame else (operator.name, "", 0)
+        totals = self.totals
+        totals["operators"][site] += 1
+        if operator.reads_from is not None:
+            totals["bytes"][site] += _size(args[operator.reads_from :]) + _size((result,))
+        if operator.flops is not None:
+            with suppress(Exception):  # Ragged and other unusual tensors have no plain shape.
+                totals["flops"][site] += operator.flops(args, result)
+        # An optimizer reads its step count, which stays on the host.
+        if (operator.syncs and not in_optimizer) or _syncs_with_these(operator, args, result):
+            totals["syncs"][site] += 1
+
+
+def _syncs_with_these(operator: Operator, args: Any, result: Any) -> bool:
+    if operator.name == "aten::index":
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return operator.name == "aten::_to_copy" and bool(args[0].is_cuda and result.is_cpu)
+
+
+def _size(values: Iterable[Any]) -> int:
+    total = 0
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            total += value.numel() * value.element_size()
+        elif type(value) in (list, tuple):
+            total += _size(value)
+    return total
+
+
+@cache
+def _is_users(file: str) -> bool:
+    is_installed = "site-packages" in file or "dist-packages" in file or "torchinductor" in file
+    return not (is_installed or file.startswith(_LIBRARIES))
+
+
+class StepCounts:
+    """The counters over the steps of one measurement."""
+
+    def __init__(self, counter: WorkCounter) -> None:
+        self._counter = counter
+        self._steps: list[dict[str, int]] = []
+        self._before: Totals = {}
+        self._first: Totals = {}
+        self._last: Totals = {}
+        self._compiles = 0
+
+    def begin_step(self) -> None:
+        if len(self._steps) < MAX_STEPS:
+            self._before, self._compiles = self._snapshot(), _graphs_compiled()
+
+    def end_step(self) -> None:
+        if len(self._steps) >= MAX_STEPS:
+            return
+        self._last = self._snapshot()
+        if len(self._steps) < 2:
+            self._first = self._before
+        step = {n: sum(self._last[n].values()) - sum(self._before[n].values()) for n in COUNTERS}
+        self._steps.append(step | {"recompiles": max(0, _graphs_compiled() - self._compiles)})
+
+    def _snapshot(self) -> Totals:
+        return {name: dict(sites) for name, sites in self._counter.totals.items()}
+
+    def work(self) -> Work | None:
+        # The first step builds optimizer state and compiles, which later ones do not.
+        steps = self._steps[1:] or self._steps
+        if not any(step["operators"] or step["recompiles"] for step in self._steps):
+            return None
+        counts = {}
+        for name in COUNTERS:
+            values = [step[name] for step in steps]
+            counts[name] = Count(min(values), statistics.median_low(values), max(values))
+        sites = {name: Counter(self._last[name]) - Counter(self._first[name]) for name in COUNTERS}
+        calls: Counter[str] = Counter()
+        lines: dict[str, str] = {}
+        for site, times in sites["operators"].most_common():
+            calls[site[0]] += times
+            lines.setdefault(site[0], _line(site))
+        knows_recompiles = self._counter.sees_compiles and len(self._steps) > 1
+        return Work(
+            steps=len(steps),
+            counts=counts,
+            recompiles=sum(step["recompiles"] for step in steps) if knows_recompiles else None,
+            calls={name: round(times / len(steps), 1) for name, times in sorted(calls.items())},
+            lines=lines,
+            largest={
+                name: f"{site[0]}, {_line(site)}"
+                for name in COUNTERS
+                for site, _ in sites[name].most_common(1)
+            },
+        )
+
+
+def _line(site: Site) -> str:
+    _, file, line = site
+    if not file:
+        return "in a library"
+    with suppress(OSError, ValueError):
+        if not (relative := os.path.relpath(file)).startswith(".."):
+            return f"{relative}:{line}"
+    return f"{os.path.basename(file)}:{line}"
+
+
+def _graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

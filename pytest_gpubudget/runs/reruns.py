@@ -1,0 +1,73 @@
+"""Asking the pools for the fresh runs of one test."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_gpubudget.errors import RunError
+from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.runs.channel import TURN
+from pytest_gpubudget.runs.pool import Pool
+
+
+@dataclass(frozen=True)
+class Request:
+    nodeid: str
+    #: "time" tracks nothing, "memory" measures as pytest does, and "work" only counts.
+    purpose: Literal["time", "memory", "work"]
+    #: What pytest's own run measured, for a test that reads its figures.
+    known: Mapping[str, Measurement]
+    #: Given to both sides of a pair of runs, which then take turns.
+    pair_seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Reruns:
+    nodeid: str
+    known: Mapping[str, Measurement]
+    #: The pool of the revision (True) or of the work tree (False).
+    pool: Callable[[bool], Pool]
+    timeout_s: float
+    progress: Callable[[str], None]
+
+    def timed(self, index: int) -> Mapping[str, Measurement]:
+        self.progress(f"timing: fresh run {index + 1}")
+        return self._run(False, Request(self.nodeid, "time", self.known), index)
+
+    def counted(self, revision: bool) -> Mapping[str, Measurement]:
+        self.progress("counting work in a fresh run")
+        return self._run(revision, Request(self.nodeid, "work", self.known), 0)
+
+    def of_revision(self) -> Mapping[str, Measurement]:
+        self.progress("measuring the revision")
+        return self._run(True, Request(self.nodeid, "memory", self.known), 0)
+
+    def _run(self, revision: bool, request: Request, index: int) -> Mapping[str, Measurement]:
+        with self.pool(revision).worker(index) as worker:
+            reply = worker.ask(request, self.timeout_s)
+        return _unwrapped(reply)
+
+    def in_turns(self, index: int) -> tuple[Mapping[str, Measurement], Mapping[str, Measurement]]:
+        self.progress(f"timing: pair {index + 1}")
+        chance = random.Random()  # Its own, as the global one is the user's.
+        request = Request(self.nodeid, "time", self.known, pair_seed=chance.getrandbits(16))
+        with ExitStack() as stack:
+            sides = [stack.enter_context(self.pool(old).worker(index)) for old in (False, True)]
+            for side in sides:
+                side.send(request)
+            # Both set up and warm up at once. From their first timed step, only one runs.
+            replies = [side.receive(self.timeout_s) for side in sides]
+            while waiting := [n for n, reply in enumerate(replies) if reply == TURN]:
+                for n in chance.sample(waiting, len(waiting)):
+                    replies[n] = sides[n].ask(TURN, self.timeout_s)
+        return _unwrapped(replies[0]), _unwrapped(replies[1])
+
+
+def _unwrapped(reply: Mapping[str, Measurement] | RunError) -> Mapping[str, Measurement]:
+    if isinstance(reply, RunError):
+        raise reply
+    return reply
