@@ -2,9 +2,11 @@
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from trading.bars import Bars, synthetic_bars
 from trading.parquet import BarsError, read_bars
 
@@ -30,6 +32,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        # When another program takes a core, two threads can be tens of times slower than one.
+        torch.set_num_threads(1)
     if path := config.getoption("bars"):
         try:
             config.stash[_OWN_BARS] = read_bars(config.invocation_params.dir / path.expanduser())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -81,9 +82,8 @@ class Step(NamedTuple):
     #: Time spent ready to run, but without a core.
     wait_s: float = 0.0
     helpers_wait_s: float = 0.0
-    #: The two parts of the latest reference step.
-    python_s: float = 1.0
-    torch_s: float | None = 1.0
+    #: The latest reference step, by part; one that was spoiled is left out.
+    reference_s: Mapping[str, float] = {"python": 1.0}
 
 
 @dataclass(frozen=True)
@@ -92,15 +92,14 @@ class Run:
 
     #: The median step, as the clock showed it.
     step_s: float
-    #: The mean step of the median block, without warm-up and without waiting for a core.
+    #: The mean step of the middle blocks, without warm-up and without waiting for a core.
     cost_s: float
     #: Equal to `cost_s`, unless helpers waited too: then the true cost lies between the two.
     least_s: float
     #: The share of the cost that is computing, not sleep or I/O. None on a GPU.
     busy: float | None
-    #: The two parts of the reference step.
-    python_s: float
-    torch_s: float | None
+    #: The reference step, by part.
+    reference_s: dict[str, float]
     #: An upper estimate of what memory tracking added to a step; 0 if it was off.
     overhead_s: float = 0.0
     #: What the GPU reported that makes times untrustworthy.
@@ -181,9 +180,9 @@ class TimeBaseline:
     #: Each run's cost at the pace of the reference step below, and its raw median step.
     runs_ms: tuple[float, ...]
     raw_ms: tuple[float, ...]
-    #: The two parts of the reference step.
-    python_ms: float
-    torch_ms: float | None
+    #: By part of the reference step: its time, and its share in this test's step.
+    reference_ms: dict[str, float]
+    weights: dict[str, float]
     threads: int
     torch: str
     #: The runs are only upper bounds, as the machine was busy throughout.

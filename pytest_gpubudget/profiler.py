@@ -12,8 +12,9 @@ import torch
 
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
 from pytest_gpubudget.measure.backend import backend_for, resolve_device
-from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter, as_loss
+from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
 from pytest_gpubudget.measure.recording import Recording
+from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, Repeater, as_loss
 from pytest_gpubudget.measure.tensors import Holding, reachable
 from pytest_gpubudget.result import Result
 
@@ -70,7 +71,11 @@ class Profiler:
                     result._losses = [loss for loss in losses if loss is not None]
             else:
                 with self._recording(self._meter, result, items, step, args) as recording:
-                    self._meter.repeat(recording, lambda: step(*args), steps, warmup)
+                    repeater = Repeater(self._meter, recording, lambda: step(*args))
+                    if steps is None:
+                        repeater.until_stable(warmup or 0)
+                    else:
+                        repeater.exactly(steps, DEFAULT_WARMUP if warmup is None else warmup)
         finally:
             self._is_repeating = False
         return result

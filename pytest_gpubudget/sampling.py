@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from statistics import fmean, median, stdev
 from typing import TypeVar
 
+from pytest_gpubudget import pace
 from pytest_gpubudget.model import Run, Step
 
-#: Steps are averaged in blocks, and the median block counts. A pause in every tenth step is in
+#: Steps are averaged in blocks, and the middle blocks count. A pause in every tenth step is in
 #: every block, which a median step would miss; a single hiccup is in one, which a mean would not.
 BLOCK = 10
-MIN_STEPS, MAX_STEPS = 5, 1000
+MIN_STEPS, MAX_STEPS = 5, 300
 
 #: Seconds of steps after which sampling stops: if stable, as a rule, if noisy, and at the latest.
-_STABLE_S, _USUAL_S, _NOISY_S, _LATEST_S = 0.1, 0.3, 1.0, 3.0
+_STABLE_S, _USUAL_S, _NOISY_S, _LATEST_S = 0.1, 0.15, 0.8, 3.0
 _STABLE = 0.01
 #: Helpers that waited for more than this share of a step have delayed it by an unknown time.
 _DISTURBED = 0.02
@@ -77,8 +78,10 @@ def is_enough(steps: Sequence[Step]) -> bool:
     if len(steps) >= MAX_STEPS or sum(step.wall_s for step in steps) >= _LATEST_S:
         return True
     warm = steps[warmup_steps(times_s) :]
-    is_still_warming = median(times_s[: len(steps) // 2]) > _WARMUP_FACTOR * median(times_s[-5:])
-    if len(warm) < 2 * BLOCK or is_still_warming:
+    if len(warm) < 2 * BLOCK:
+        return False
+    first, last = times_s[-len(warm) :][:BLOCK], times_s[-BLOCK:]
+    if median(first) > _WARMUP_FACTOR * median(last):  # It is still getting faster.
         return False
     if sum(step.wall_s for step in warm) >= _NOISY_S:
         return True
@@ -102,33 +105,28 @@ def summarise(
     is_clear = len(usable) >= min(MIN_STEPS, len(warm))
     chosen = usable if is_clear else warm
 
-    python_s = _typical([step.python_s for step in chosen])
-    torch_times = [step.torch_s for step in chosen if step.torch_s is not None]
-    torch_s = _typical(torch_times) if torch_times else None
     busy = 0.0 if on_gpu else sum(map(_busy, chosen)) / sum(map(_at_most, chosen))
+    overall = _reference(chosen)
 
     def at_the_runs_pace(block: Sequence[Step]) -> float:
-        reference_s = fmean(s.python_s + (s.torch_s or torch_s or 0) for s in block)
-        return rescale(fmean(map(_at_most, block)), busy, reference_s / (python_s + (torch_s or 0)))
+        block_pace = pace.pace(_reference(block), overall, dict.fromkeys(overall, 1))
+        return pace.rescale(fmean(map(_at_most, block)), busy, block_pace)
 
-    cost_s = median(map(at_the_runs_pace, blocks(chosen)))
+    kept = [
+        step for block in _middle(sorted(blocks(chosen), key=at_the_runs_pace)) for step in block
+    ]
+    cost_s = fmean(map(_at_most, kept))
     least = 1.0 if is_clear else sum(map(_at_least, warm)) / sum(map(_at_most, warm))
     return Run(
         step_s=median(step.wall_s for step in steps),
         cost_s=cost_s,
         least_s=cost_s * least,
         busy=None if on_gpu else busy,
-        python_s=python_s,
-        torch_s=torch_s,
+        reference_s=overall | _reference(kept),
         overhead_s=overhead_s,
         disturbance=disturbance,
         threads=threads,
     )
-
-
-def rescale(seconds: float, busy: float, pace: float) -> float:
-    """The time on a machine `pace` times as fast. Sleep and I/O do not speed up with it."""
-    return seconds * (1 - busy + busy / pace)
 
 
 def paired_costs(new: Sequence[Step], old: Sequence[Step]) -> tuple[float, float]:
@@ -142,14 +140,21 @@ def paired_costs(new: Sequence[Step], old: Sequence[Step]) -> tuple[float, float
     ratios = sorted(
         math.log(sum(a for a, _ in block) / sum(b for _, b in block)) for block in blocks(times)
     )
-    trimmed = (len(ratios) + 1) // 5
-    old_s = _typical([b for _, b in times])
-    return old_s * math.exp(fmean(ratios[trimmed : len(ratios) - trimmed])), old_s
+    old_s = median(fmean(b for _, b in block) for block in blocks(times))
+    return old_s * math.exp(fmean(_middle(ratios))), old_s
+
+
+def _middle(ordered: Sequence[T]) -> Sequence[T]:
+    """About the middle half."""
+    trimmed = (len(ordered) + 1) // 4
+    return ordered[trimmed : len(ordered) - trimmed]
 
 
 def _busy(step: Step) -> float:
     return min(_at_most(step), step.cpu_s + step.helpers_cpu_s)
 
 
-def _typical(values: Sequence[float]) -> float:
-    return median(fmean(block) for block in blocks(values))
+def _reference(steps: Sequence[Step]) -> dict[str, float]:
+    """The parts that were timed for a fair share of these steps."""
+    times = {p: [s.reference_s[p] for s in steps if p in s.reference_s] for p in pace.PARTS}
+    return {part: fmean(found) for part, found in times.items() if 3 * len(found) >= len(steps)}

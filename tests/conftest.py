@@ -2,9 +2,12 @@ import json
 import os
 import sys
 import sysconfig
+import tempfile
 import textwrap
+from contextlib import suppress
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
@@ -41,6 +44,33 @@ def keep_libraries_imported(monkeypatch):
     )
 
 
+# A clock that only the suite's own steps move, so that no test depends on the machine's speed.
+VIRTUAL_CLOCK = """
+import os, pytest
+from pytest_gpubudget.measure import clock, reference
+
+@pytest.fixture(autouse=True)
+def spend(monkeypatch):
+    wall, cpu = [0.0], [0.0]
+    pace = float(os.environ.get("PACE", 1))
+    parts = ("python", "dispatch", "products", "memory")
+    monkeypatch.setattr(clock, "now", lambda: wall[0])
+    monkeypatch.setattr(clock, "cpu_time", lambda: cpu[0])
+    monkeypatch.setattr(clock.Scheduler, "waits", lambda self: clock.Waits())
+    monkeypatch.setattr(reference, "time_reference", lambda n: dict.fromkeys(parts, 2e-4 * pace))
+    with open(os.environ["LOG"], "a") as log:
+        print("ran", os.getpid(), file=log)
+
+    def spend(compute_ms, sleep_ms=0):
+        cpu[0] += compute_ms * pace / 1e3
+        wall[0] += (compute_ms * pace + sleep_ms) / 1e3
+    return spend
+
+with open(os.environ["LOG"], "a") as log:
+    print("started", os.getpid(), file=log)
+"""
+
+
 class Suite:
     """A user's project, run through pytest. Its report comes back parsed."""
 
@@ -59,9 +89,32 @@ class Suite:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(HEADER + textwrap.dedent(source))
 
+    def use_virtual_clock(self):
+        self.log = self.path.parent / f"{self.path.name}.log"
+        self.temporary = self.path.parent / f"{self.path.name}-tmp"
+        self.temporary.mkdir()
+        self._monkeypatch.setenv("LOG", str(self.log))
+        self._monkeypatch.setenv("TMPDIR", str(self.temporary))
+        self._monkeypatch.setattr(tempfile, "tempdir", None)
+        self.pytester.makeconftest(VIRTUAL_CLOCK)
+
+    def processes(self, event):
+        """The processes that have logged this event since the last run began."""
+        lines = self.log.read_text().splitlines() if self.log.exists() else []
+        return [int(line.split()[1]) for line in lines if line.startswith(event)]
+
+    def leftovers(self):
+        """Processes and folders that a run has left behind."""
+        alive = []
+        for pid in {*self.processes("started"), *self.processes("ran")} - {os.getpid()}:
+            with suppress(psutil.NoSuchProcess):
+                alive += [pid] if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE else []
+        return alive + list(self.temporary.glob("gpubudget-*"))
+
     def run(self, *args, fresh=False, device="cpu", **knobs):
         report = self.path / "report.json"
-        report.unlink(missing_ok=True)
+        for stale in (report, getattr(self, "log", report)):
+            stale.unlink(missing_ok=True)
         args = (f"--gpu-budget-device={device}", f"--gpu-budget-report={report}", *args)
         with self._monkeypatch.context() as patch:
             for name, value in knobs.items():

@@ -25,7 +25,7 @@ MIXED = """
 def test_the_summary(suite):
     suite.write(MIXED)
     suite.update(SIZE=4)
-    suite.check("-o", "gpubudget_growth=200%").stdout.fnmatch_lines(
+    suite.check("-o", "gpubudget_growth=200%", "-o", "gpubudget_work=none").stdout.fnmatch_lines(
         [
             "*= GPU budgets =*",
             "Device: cpu, *. Peaks are CPU tensor bytes, not GPU memory.",

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from pytest_gpubudget import Profiler
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
-from pytest_gpubudget.measure.meter import WINDOW
+from pytest_gpubudget.measure.repeating import WINDOW
 
 
 def mib(size):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pytest_gpubudget.errors import BaselineError
 from pytest_gpubudget.model import COUNTERS, Count, MemoryBaseline, TimeBaseline, WorkBaseline
+from pytest_gpubudget.pace import PARTS
 
 SCHEMA = 1
 
@@ -136,19 +137,26 @@ def _count(value: object, where: str) -> Count:
 
 def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
     known = {item.name for item in fields(TimeBaseline)}
-    _expect_keys(figures, where, required=known - {"torch_ms", "disturbed"}, known=known)
-    torch_ms, disturbed = figures.get("torch_ms"), figures.get("disturbed", False)
+    _expect_keys(figures, where, required=known - {"disturbed"}, known=known)
+    disturbed = figures.get("disturbed", False)
     if not isinstance(disturbed, bool):
         raise BaselineError(f"{where} > disturbed should be true or false, not {_shown(disturbed)}")
     return TimeBaseline(
         runs_ms=_times(figures["runs_ms"], f"{where} > runs_ms"),
         raw_ms=_times(figures["raw_ms"], f"{where} > raw_ms"),
-        python_ms=_positive(figures["python_ms"], f"{where} > python_ms"),
-        torch_ms=None if torch_ms is None else _positive(torch_ms, f"{where} > torch_ms"),
+        reference_ms=_by_part(figures["reference_ms"], f"{where} > reference_ms", or_zero=False),
+        weights=_by_part(figures["weights"], f"{where} > weights", or_zero=True),
         threads=_whole(figures["threads"], f"{where} > threads"),
         torch=_text(figures["torch"], f"{where} > torch"),
         disturbed=disturbed,
     )
+
+
+def _by_part(value: object, where: str, or_zero: bool) -> dict[str, float]:
+    figures = _object(value, where)
+    _expect_keys(figures, where, required={"python"}, known=set(PARTS))
+    _positive(max(_positive(v, f"{where} > {k}", or_zero) for k, v in figures.items()), where)
+    return figures
 
 
 def _times(value: object, where: str) -> tuple[float, ...]:

@@ -62,7 +62,9 @@ class Trial:
         self.settings = settings
         self.reruns = reruns
         self.against = against
-        self.samples = [timing.Samples(m.name, m.run) for m in measurements if m.run is not None]
+        self.samples = [
+            timing.Samples(m.name, m.run, m.work) for m in measurements if m.run is not None
+        ]
         #: The floor of the timing gate; None if times are not gated.
         self.slowdown = settings.slowdown if settings.rerun else None
         if settings.slowdown is not None and not settings.rerun:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import gc
-import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-
-import torch
 
 from pytest_gpubudget.measure import heap
 from pytest_gpubudget.measure.backend import Backend
@@ -19,12 +16,8 @@ from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
 from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.sampling import MIN_STEPS, is_enough
 
 DEFAULT_NAME = "default"
-DEFAULT_WARMUP = 3
-#: Calls of a repeated step that are tracked for memory.
-WINDOW = 20
 
 
 class Meter:
@@ -40,6 +33,7 @@ class Meter:
         holdings: Callable[[], Sequence[Holding]] = list,
         exact_host: bool = False,
         tracks: bool = True,
+        with_reference: bool = False,
         known: Mapping[str, Measurement] | None = None,
         turns: Turns | None = None,
         progress: Callable[[str], None] | None = None,
@@ -50,9 +44,10 @@ class Meter:
         self.final_bytes: int | None = None
         self._holdings = holdings
         self._exact_host = exact_host
-        self._tracks = tracks
+        self.tracks = tracks
+        self.with_reference = with_reference
         self._known = known or {}
-        self._turns = turns
+        self.turns = turns
         self._progress = progress
         self._host: HostMemory | None = None
         self._is_active = False
@@ -67,7 +62,7 @@ class Meter:
             return
         load_lazy_modules()
         with ExitStack() as stack:
-            if self._tracks:
+            if self.tracks:
                 _forget_last_exception()
                 if self._exact_host:
                     gc.collect()
@@ -118,15 +113,16 @@ class Meter:
                 recording.read_peaks()
             self.backend.reset_peaks()
             self._host.reset_peak()
-        self._open.append(Recording(name, self.backend, self._host, self._turns is None))
+        self._open.append(Recording(name, self.backend, self._host))
+        self._open[-1].start_timing(self.with_reference)
         return self._open[-1]
 
     def begin_step(self, recording: Recording) -> None:
-        if self._turns is not None and (index := len(recording.times_s) - recording.warmup) >= 0:
-            self._turns.before_step(self._known_of(recording), index)
+        if self.turns is not None and (index := len(recording.times_s) - recording.warmup) >= 0:
+            self.turns.before_step(self.known_of(recording), index)
         recording.begin_step()
 
-    def _known_of(self, recording: Recording) -> Measurement | None:
+    def known_of(self, recording: Recording) -> Measurement | None:
         return self._known.get(recording.name)
 
     def end_step(self, recording: Recording) -> None:
@@ -138,67 +134,14 @@ class Meter:
     def finish(self, recording: Recording) -> Measurement:
         if recording in self._open:
             self._open.remove(recording)
-            measurement = recording.finish()
-            if known := self._known_of(recording):
+            measurement = recording.finish(keep_steps=self.turns is not None)
+            if known := self.known_of(recording):
                 measurement = replace(measurement, memory=known.memory, host=known.host)
             self.measurements.append(measurement)
         return next(m for m in reversed(self.measurements) if m.name == recording.name)
 
-    def repeat(
-        self,
-        recording: Recording,
-        call: Callable[[], object],
-        steps: int | None,
-        warmup: int | None,
-    ) -> None:
-        """Tracks memory over a window of calls, then times further calls with tracking off."""
-        times_s = recording.times_s
-
-        def take_step() -> None:
-            self.begin_step(recording)
-            returned = call()
-            self.end_step(recording)
-            if (loss := as_loss(returned)) is not None:
-                recording.losses.append(loss)
-
-        def take_steps(until: Callable[[], bool]) -> None:
-            recording.start_timing()
-            with self._turns.on_the_shared_core() if self._turns else nullcontext():
-                while not until():
-                    take_step()
-
-        recording.start_timing(is_warmup=True)
-        if steps is None:
-            # One more than the window: the first call without tracking may differ.
-            recording.warmup = max(WINDOW, warmup or 0) + 1
-            for _ in range(recording.warmup - 1):
-                take_step()
-            with self._untracked(recording):
-                take_step()
-                if self._turns is None:
-                    take_steps(until=lambda: is_enough(recording.stopwatch.steps))
-                else:
-                    total = recording.warmup + self._turns.steps(self._known_of(recording))
-                    take_steps(until=lambda: len(times_s) >= total)
-            return
-
-        recording.warmup = DEFAULT_WARMUP if warmup is None else warmup
-        total = recording.warmup + steps
-        for _ in range(recording.warmup):
-            take_step()
-
-        def can_stop_tracking() -> bool:
-            costs_time = self._tracks and self.backend.slows_steps
-            is_covered = len(times_s) >= WINDOW and not recording.is_rising
-            return costs_time and is_covered and total - len(times_s) >= MIN_STEPS
-
-        take_steps(until=lambda: len(times_s) >= total or can_stop_tracking())
-        if len(times_s) < total:
-            with self._untracked(recording):
-                take_steps(until=lambda: len(times_s) >= total)
-
     @contextmanager
-    def _untracked(self, recording: Recording) -> Iterator[None]:
+    def untracked(self, recording: Recording) -> Iterator[None]:
         recording.close_window()
         # An enclosing measurement still needs the tracking.
         if self._host is None or len(self._open) > 1:
@@ -210,16 +153,6 @@ class Meter:
                 yield
         finally:
             self._host.paused = False
-
-
-def as_loss(returned: object) -> float | None:
-    """A step's return value as a number, if it is a scalar."""
-    if isinstance(returned, torch.Tensor):
-        if returned.numel() != 1 or returned.is_meta or returned.is_complex():
-            return None
-        return float(returned.item())
-    is_number = isinstance(returned, numbers.Real) and not isinstance(returned, bool)
-    return float(returned) if is_number else None  # type: ignore[arg-type]
 
 
 def load_lazy_modules() -> None:

@@ -21,9 +21,7 @@ _RISING_STEPS = 3
 class Recording:
     """Times steps, and follows the peaks until `close_window`. Without `host` it only times."""
 
-    def __init__(
-        self, name: str, backend: Backend, host: HostMemory | None, with_reference: bool
-    ) -> None:
+    def __init__(self, name: str, backend: Backend, host: HostMemory | None) -> None:
         self.name = name
         self.items: float | None = None
         self.losses: list[float] = []
@@ -32,7 +30,10 @@ class Recording:
         self.warmup = 0
         self._backend = backend
         self._host = host
-        self._with_reference = with_reference
+        #: Where the reported steps end, if some were taken only for the timing gate.
+        self.reported_until: int | None = None
+        #: The median of steps that had no reference step between them, if the run's had.
+        self.plain_step_s: float | None = None
         counter = backend.counter() if host is not None else None
         self._counts = None if counter is None else StepCounts(counter)
         self._peaks = Peaks()
@@ -42,14 +43,12 @@ class Recording:
         self._work: Work | None = None
         self._host_bytes: int | None = None
         self._cpu_s, self._opened = _cpu_s(), clock.now()
-        self.start_timing()
+        self.start_timing(with_reference=False)
 
-    def start_timing(self, is_warmup: bool = False) -> None:
+    def start_timing(self, with_reference: bool) -> None:
         """Only the steps from here on go into the run."""
         self._overhead_s = self._backend.overhead_s()
-        self.stopwatch = Stopwatch(
-            self._backend.synchronize, self._with_reference and not is_warmup
-        )
+        self.stopwatch = Stopwatch(self._backend.synchronize, with_reference)
 
     @property
     def is_rising(self) -> bool:
@@ -94,12 +93,13 @@ class Recording:
                 peak_step=self._peak_step,
             )
 
-    def finish(self) -> Measurement:
+    def finish(self, keep_steps: bool) -> Measurement:
         self.close_window()
         cpu_percent = 100 * (_cpu_s() - self._cpu_s) / max(clock.now() - self._opened, 1e-9)
         gpu, run = self._backend.status(), None
         if steps := self.stopwatch.settled_steps(on_gpu=gpu is not None):
             run = run_of(steps, (self._backend.overhead_s() - self._overhead_s) / len(steps), gpu)
+            run = replace(run, step_s=self.plain_step_s or run.step_s)
         return Measurement(
             name=self.name,
             memory=self._memory,
@@ -108,8 +108,8 @@ class Recording:
             gpu=gpu,
             run=run,
             work=self._work,
-            steps=() if self._with_reference else tuple(steps),
-            times_s=tuple(self.times_s[self.warmup :]),
+            steps=tuple(steps) if keep_steps else (),
+            times_s=tuple(self.times_s[self.warmup : self.reported_until]),
             losses=tuple(self.losses),
             total_s=sum(self.times_s),
             items=self.items,

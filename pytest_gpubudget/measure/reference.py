@@ -1,58 +1,76 @@
 """The reference step: fixed work, run between the user's steps, that shows the machine's pace.
 
-Stored times are relative to it, so changing it needs a new baseline format version.
+A neighbour on the machine slows an interpreter more than a matrix product, so it has a part for
+each kind of work. Stored times are relative to it: changing it needs a new baseline format.
 """
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
-from torch import layer_norm, mm, tanh
+from torch import add, layer_norm, mm, tanh
 
 from pytest_gpubudget.measure import clock
+from pytest_gpubudget.pace import MEMORY_ELEMENTS, PRODUCT_SHAPE
 
-_TEXT = json.dumps({f"key {n}": n * 0.37 if n % 2 else f"value {n}" for n in range(250)})
+# Flat, since new containers would change when the garbage collector runs.
+_TEXT = json.dumps({f"key {n}": n * 0.37 if n % 2 else f"value {n}" for n in range(150)})
 
 
-def time_reference(rounds: int) -> tuple[float, float]:
-    """Mean CPU seconds of the part that is plain Python, and of the part that is torch.
+def time_reference(rounds: int) -> dict[str, float]:
+    """The mean CPU seconds of each part.
 
     The user's modes and autocast are off, and it uses no module, autograd or random number: so
     settings that slow the user's step leave it alone, and it leaves the user's code alone.
+    The memory part empties the caches, so every round and every step starts equally cold. Warm
+    parts would not feel a neighbour's use of the shared cache, as a step does.
     """
-    python_s = torch_s = 0.0
+    with _undisturbed():
+        times = dict.fromkeys(_parts(), 1e-9)
+        for _ in range(rounds):
+            for name, part in _parts().items():
+                began = clock.cpu_time()
+                part()
+                times[name] += (clock.cpu_time() - began) / rounds
+        return times
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch._C._DisableAutocast(),
         torch.inference_mode(False),
     ):
-        # The first round only refills the caches, which the user's step has a say in.
-        for counts in (False, *[True] * rounds):
-            began = clock.cpu_time()
-            json.dumps(json.loads(_TEXT))
-            between = clock.cpu_time()
-            _forward(*_tensors())
-            if counts:
-                python_s += between - began
-                torch_s += clock.cpu_time() - between
-    return max(python_s / rounds, 1e-9), max(torch_s / rounds, 1e-9)
-
-
-def _forward(small: torch.Tensor, square: torch.Tensor, wide: torch.Tensor) -> None:
-    """Like training, a mix of dispatch, matrix products and passes over memory."""
-    for _ in range(4):
-        small = layer_norm(tanh(mm(small, square)) + small, (32,)).softmax(1)
-        small = (small - small.mean(1, keepdim=True)).square().t().contiguous().t()
-    mm(wide, wide.t())
-    (wide * wide + wide).relu_().sum()
+        yield
 
 
 @cache
-def _tensors() -> tuple[torch.Tensor, ...]:
-    return tuple(
-        torch.linspace(0, 1, rows * columns, dtype=torch.float32, device="cpu").view(rows, columns)
-        for rows, columns in ((16, 32), (32, 32), (128, 384))
-    )
+def _parts() -> dict[str, Callable[[], object]]:
+    # One page-aligned buffer: how operands lie to each other changes a kernel's speed.
+    rows, inner = PRODUCT_SHAPE
+    shapes = [(2, MEMORY_ELEMENTS), (rows, inner), (inner, rows), (rows, rows), (32, 32), (16, 32)]
+    sizes = [height * width for height, width in shapes]
+    with _undisturbed():
+        buffer = torch.linspace(0, 1, sum(sizes) + 1024, dtype=torch.float32, device="cpu")
+        pieces = buffer[-buffer.data_ptr() % 4096 // 4 :][: sum(sizes)].split(sizes)
+        large, left, right, product, square, small = map(torch.Tensor.view, pieces, shapes)
+        source, target = large
+
+    def dispatch() -> None:
+        hidden = small
+        for _ in range(4):
+            hidden = layer_norm(tanh(mm(hidden, square)) + hidden, (32,)).softmax(1)
+            hidden = (hidden - hidden.mean(1, keepdim=True)).square().t().contiguous().t()
+
+    return {
+        "python": lambda: json.dumps(json.loads(_TEXT)),
+        "dispatch": dispatch,
+        "products": lambda: mm(left, right, out=product),
+        "memory": lambda: add(source, source, out=target),
+    }

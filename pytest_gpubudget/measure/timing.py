@@ -6,14 +6,15 @@ from collections.abc import Callable
 
 import torch
 
-from pytest_gpubudget import sampling
+from pytest_gpubudget import pace, sampling
 from pytest_gpubudget.measure import clock, reference
 from pytest_gpubudget.model import GpuStatus, Run, Step
 
-#: The reference runs after this much time in steps, for a round, or several after a long step.
-_REFERENCE_EVERY_S = 0.003
-_ROUND_PER_S = 0.010
-_MAX_ROUNDS = 30
+#: The reference follows each of this many steps, and after those only long stretches of steps.
+_DENSE_STEPS, _STRETCH_S = 500, 0.02
+#: It is repeated once for each such time in steps.
+_ROUND_PER_S = 0.012
+_MAX_ROUNDS = 20
 
 
 class Stopwatch:
@@ -24,10 +25,12 @@ class Stopwatch:
         self._synchronize = synchronize
         self._with_reference = with_reference
         self._scheduler = clock.Scheduler()
-        self._reference: tuple[float, float | None] = (1.0, 1.0)
-        self._since_reference_s = _REFERENCE_EVERY_S
+        self._reference = Step(0).reference_s
+        self._since_reference_s = 0.0
         self._waits = clock.Waits()
         self._began = self._cpu_began = 0.0
+        if with_reference:  # Its first round in a process pays for page faults.
+            reference.time_reference(1)
         self._machine_cpu_s, self._own_cpu_s = clock.machine_cpu_s(), clock.cpu_time()
 
     def start(self) -> None:
@@ -43,7 +46,8 @@ class Stopwatch:
         cpu_s = clock.cpu_time() - self._cpu_began
         before, after = self._waits, self._scheduler.waits()
         self._since_reference_s += wall_s
-        if self._with_reference and self._since_reference_s >= _REFERENCE_EVERY_S:
+        is_due = len(self.steps) < _DENSE_STEPS or self._since_reference_s >= _STRETCH_S
+        if self._with_reference and is_due:
             self._time_reference(after)
         self.steps.append(
             Step(
@@ -52,20 +56,22 @@ class Stopwatch:
                 helpers_cpu_s=after.helpers_cpu_s - before.helpers_cpu_s,
                 wait_s=after.own_s - before.own_s,
                 helpers_wait_s=after.helpers_s - before.helpers_s,
-                python_s=self._reference[0],
-                torch_s=self._reference[1],
+                reference_s=self._reference,
             )
         )
         return wall_s
 
     def _time_reference(self, before: clock.Waits) -> None:
         rounds = min(1 + int(self._since_reference_s / _ROUND_PER_S), _MAX_ROUNDS)
-        python_s, torch_s = reference.time_reference(rounds)
+        times = reference.time_reference(rounds)
         # While a thread of torch's has no core the others spin, and that counts as CPU time.
         stalled_s = self._scheduler.waits().helpers_s - before.helpers_s
-        spoiled = torch.get_num_threads() > 1 and stalled_s > 0.1 * torch_s * rounds
-        profiled = torch._C._autograd._profiler_enabled()
-        self._reference = (python_s, None if spoiled or profiled else torch_s)
+        spoiled: tuple[str, ...] = ()
+        if torch._C._autograd._profiler_enabled():
+            spoiled = pace.PARTS[1:]
+        elif torch.get_num_threads() > 1 and stalled_s > 0.2 * times["products"] * rounds:
+            spoiled = pace.THREADED
+        self._reference = {part: time_s for part, time_s in times.items() if part not in spoiled}
         self._since_reference_s = 0.0
 
     def settled_steps(self, on_gpu: bool) -> list[Step]:

@@ -70,9 +70,9 @@ class WorkCounter:
 
     def count(self, operator: Operator, args: Any, result: Any) -> None:
         frame: FrameType | None = sys._getframe(2)
-        in_optimizer = False
         while frame is not None and not _is_users(file := frame.f_code.co_filename):
-            in_optimizer = in_optimizer or (operator.syncs and file.startswith(_OPTIMIZERS))
+            if operator.syncs and file.startswith(_OPTIMIZERS):
+                return  # An optimizer reads its step count, which stays on the host.
             frame = frame.f_back
         site = (operator.name, file, frame.f_lineno) if frame else (operator.name, "", 0)
         totals = self.totals
@@ -82,8 +82,7 @@ class WorkCounter:
         if operator.flops is not None:
             with suppress(Exception):  # Ragged and other unusual tensors have no plain shape.
                 totals["flops"][site] += operator.flops(args, result)
-        # An optimizer reads its step count, which stays on the host.
-        if (operator.syncs and not in_optimizer) or _syncs_with_these(operator, args, result):
+        if operator.syncs or _syncs_with_these(operator, args, result):
             totals["syncs"][site] += 1
 
 

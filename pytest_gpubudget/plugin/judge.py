@@ -50,14 +50,16 @@ class Judge(Observer):
     def get_device(self) -> torch.device:
         return options.device(self._config)
 
-    def new_meter(self, item: pytest.Item) -> Meter:
+    def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
         from pytest_gpubudget.measure.backend import backend_for
         from pytest_gpubudget.measure.meter import Meter
 
+        settings = marker.settings_for(item, has_profiler)
         return Meter(
             backend_for(self.get_device()),
             holdings=lambda: self.holdings.of(item),
-            exact_host=marker.settings_for(item).host_bytes is not None,
+            exact_host=settings.host_bytes is not None,
+            with_reference=settings.rerun and bool(settings.slowdown) and self._revision is None,
             progress=self._progress.show,
         )
 

@@ -32,7 +32,7 @@ class Observer(ABC):
         """Not a property, as pytest reads every attribute of a plugin, and this imports torch."""
 
     @abstractmethod
-    def new_meter(self, item: pytest.Item) -> Meter: ...
+    def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter: ...
 
     @abstractmethod
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
@@ -41,16 +41,15 @@ class Observer(ABC):
     def profiler_for(self, item: pytest.Item) -> Profiler:
         from pytest_gpubudget.profiler import Profiler
 
-        self.meter = self.meter or self.new_meter(item)
+        self.meter = self.meter or self.new_meter(item, has_profiler=True)
         self.profiler = Profiler(self.get_device(), meter=self.meter)
         return self.profiler
 
     # Innermost, so that other plugins' work around the test is not measured.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        __tracebackhide__ = True
         if self.meter is None and marker.is_marked(item):
-            self.meter = self.new_meter(item)
+            self.meter = self.new_meter(item, has_profiler=False)
         try:
             with self.meter.whole_test() if self.meter else nullcontext():
                 yield

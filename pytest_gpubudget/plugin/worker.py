@@ -64,7 +64,7 @@ class Worker(Observer):
 
         return torch.device(self._plan["device"])
 
-    def new_meter(self, item: pytest.Item) -> Meter:
+    def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
         from pytest_gpubudget.measure.backend import backend_for
         from pytest_gpubudget.measure.cpu import CpuBackend
         from pytest_gpubudget.measure.meter import Meter
@@ -78,7 +78,9 @@ class Worker(Observer):
             return Meter(CpuBackend(), known=request.known)
         seed = request.pair_seed
         turns = None if seed is None else Turns(self._server.wait_for_turn, seed)
-        return Meter(backend, tracks=False, known=request.known, turns=turns)
+        return Meter(
+            backend, tracks=False, with_reference=not turns, known=request.known, turns=turns
+        )
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> None:
         self._measured = {measurement.name: measurement for measurement in meter.measurements}

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from pytest_gpubudget import stats
-from pytest_gpubudget.model import Check, Run, TimeBaseline
-from pytest_gpubudget.sampling import rescale
+from pytest_gpubudget import pace, stats
+from pytest_gpubudget.model import Check, Run, TimeBaseline, Work
 from pytest_gpubudget.units import counted, format_change, format_duration
 from pytest_gpubudget.verdict.against import Against
 
@@ -24,11 +23,10 @@ ALPHA_PER_LOOK = ALPHA / len(LOOKS)
 BLIND = 3
 
 # Deviations between the day of the baseline and today, which the runs of one day cannot show:
-# of any step, of computing on one thread and on several, and per unit of change in the pace.
-_DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS, _DRIFT_PER_PACE = 0.01, 0.02, 0.045, 0.12
-#: If the reference's torch part has moved this many times more than its Python part, torch
-#: itself has changed speed, and must not be taken for the machine.
-_TORCH_MOVED = 1.35
+# of any step, of computing on one thread and on several, and per unit of change in the pace,
+# which is rough where a part of the reference is missing.
+_DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
+_DRIFT_PER_PACE, _DRIFT_PER_ROUGH_PACE = 0.08, 0.4
 
 
 @dataclass
@@ -38,6 +36,7 @@ class Samples:
     name: str
     #: The run in pytest's own process. It can clear a test, but is never a sample of the t-test.
     first: Run
+    work: Work | None = None
     fresh: list[Run] = field(default_factory=list)
     #: Why no more fresh runs can be had.
     error: str | None = None
@@ -59,18 +58,27 @@ class _Evidence:
     def __init__(self, samples: Samples, baseline: TimeBaseline, against: Against) -> None:
         self.samples, self.baseline, self.against = samples, baseline, against
         runs = samples.runs
-        same_torch = baseline.torch == against.torch and baseline.threads == runs[0].threads
-        paces = _paces(runs, baseline.python_ms / 1e3, _torch_s(baseline) if same_torch else None)
+        # Another torch, or number of threads, moves the parts of the reference that use them.
+        moved: Sequence[str] = pace.THREADED if baseline.threads != runs[0].threads else ()
+        if baseline.torch != against.torch:
+            moved = pace.PARTS[1:]
+        then = {part: ms / 1e3 for part, ms in baseline.reference_ms.items() if part not in moved}
+        paces = [pace.pace(run.reference_s, then, baseline.weights) for run in runs]
+        is_rough = any(
+            weight and not (part in then and any(part in run.reference_s for run in runs))
+            for part, weight in baseline.weights.items()
+        )
         self.pace = stats.centre(paces)
-        self.most = [_most(run, pace) for run, pace in zip(runs, paces, strict=True)]
-        self.least = [_least(run, pace) for run, pace in zip(runs, paces, strict=True)]
+        self.most = list(map(_most, runs, paces))
+        self.least = list(map(_least, runs, paces))
         self.old = [run_ms / 1e3 for run_ms in baseline.runs_ms]
         busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
         threaded = runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1
+        per_pace = _DRIFT_PER_ROUGH_PACE if is_rough else _DRIFT_PER_PACE
         self.drift = math.hypot(
             _DRIFT,
-            busy * (_DRIFT_THREADS if threaded or not same_torch else _DRIFT_ONE_THREAD),
-            0 if runs[0].busy is None else busy * _DRIFT_PER_PACE * math.log(self.pace),
+            busy * (_DRIFT_THREADS if threaded or is_rough else _DRIFT_ONE_THREAD),
+            0 if runs[0].busy is None else busy * per_pace * math.log(self.pace),
         )
 
     def test(self, sample: Sequence[float]) -> stats.Comparison:
@@ -175,7 +183,7 @@ def update(
     result = partial(Check, "time", measurement=samples.name, value=samples.step_s)
     if len(samples.fresh) < RUNS:
         return old, result("inconclusive", f"No timing baseline recorded: {samples.error}")
-    new = _baseline_of(samples.runs, against.torch)
+    new = _baseline_of(samples, against.torch)
     after = f"{format_duration(samples.step_s)} ±{stats.spread(new.runs_ms):.1%}"
     noise = disturbance(samples.runs) or contention(samples.runs)
     if old is None:
@@ -228,47 +236,36 @@ def disturbance(runs: Sequence[Run]) -> str | None:
     return next((run.disturbance for run in runs if run.disturbance), None)
 
 
-def _baseline_of(runs: Sequence[Run], torch: str) -> TimeBaseline:
-    python_s = stats.centre([run.python_s for run in runs])
-    torch_times = [run.torch_s for run in runs if run.torch_s is not None]
-    torch_s = stats.centre(torch_times) if torch_times else None
-    paces = _paces(runs, python_s, torch_s)
+def _baseline_of(samples: Samples, torch: str) -> TimeBaseline:
+    runs = samples.runs
+    reference_s = {
+        part: stats.centre(times)
+        for part in pace.PARTS
+        if len(times := [r.reference_s[part] for r in runs if part in r.reference_s]) * 2
+        > len(runs)
+    }
+    busy_s = statistics.fmean(run.cost_s * (run.busy or 0) for run in runs)
+    weights = pace.weights_for(samples.work, busy_s, reference_s)
     return TimeBaseline(
-        runs_ms=tuple(_ms(_most(run, pace)) for run, pace in zip(runs, paces, strict=True)),
+        runs_ms=tuple(_ms(_most(r, pace.pace(r.reference_s, reference_s, weights))) for r in runs),
         raw_ms=tuple(_ms(run.step_s) for run in runs),
-        python_ms=_ms(python_s),
-        torch_ms=_ms(torch_s) if torch_s else None,
+        reference_ms={part: _ms(time_s) for part, time_s in reference_s.items()},
+        weights=weights,
         threads=runs[0].threads,
         torch=torch,
         disturbed=not all(run.is_clear for run in runs),
     )
 
 
-def _paces(runs: Sequence[Run], python_s: float, torch_s: float | None) -> list[float]:
-    """How many times as long as in the baseline each run's reference step took."""
-    by_python = [run.python_s / python_s for run in runs]
-    if torch_s is None:
-        return by_python
-    moves = [run.torch_s / torch_s / (run.python_s / python_s) for run in runs if run.torch_s]
-    if not moves or abs(math.log(statistics.median(moves))) > math.log(_TORCH_MOVED):
-        return by_python
-    return [
-        (run.python_s + run.torch_s) / (python_s + torch_s) if run.torch_s else pace
-        for run, pace in zip(runs, by_python, strict=True)
-    ]
+def _most(run: Run, its_pace: float) -> float:
+    return pace.rescale(run.cost_s, run.busy or 0, its_pace)
 
 
-def _most(run: Run, pace: float) -> float:
-    return rescale(run.cost_s, run.busy or 0, pace)
-
-
-def _least(run: Run, pace: float) -> float:
+def _least(run: Run, its_pace: float) -> float:
     # A slower host may or may not slow a GPU's step, so it can only ever excuse one.
-    return rescale(run.least_s, float(pace > 1) if run.busy is None else run.busy, pace)
-
-
-def _torch_s(baseline: TimeBaseline) -> float | None:
-    return None if baseline.torch_ms is None else baseline.torch_ms / 1e3
+    return pace.rescale(
+        run.least_s, float(its_pace > 1) if run.busy is None else run.busy, its_pace
+    )
 
 
 def _ms(seconds: float) -> float:

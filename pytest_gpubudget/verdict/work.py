@@ -7,6 +7,7 @@ from functools import partial
 from pytest_gpubudget.model import Check, Count, Work, WorkBaseline
 from pytest_gpubudget.units import format_size
 from pytest_gpubudget.verdict.against import Against
+from pytest_gpubudget.verdict.memory import UNCHANGED
 
 #: From this many steps, the median step speaks for them all; below it, only the lightest does.
 _MANY_STEPS = 10
@@ -41,7 +42,7 @@ def check(
         )
     shrunk = [
         _figures(counter, old.counts[counter], count)
-        for counter, count in work.counts.items()
+        for counter, count in _gated(work).items()
         if counter in old.counts and count.high * (1 + threshold) < old.counts[counter].low
     ]
     if shrunk:
@@ -52,16 +53,14 @@ def check(
 def growth(work: Work, threshold: float, old: WorkBaseline) -> list[str]:
     """A counter has grown when a usual step now is past the heaviest step of the baseline."""
     grown = []
-    for counter, count in work.counts.items():
+    for counter, count in _gated(work).items():
         usual = count.median if min(work.steps, old.steps) >= _MANY_STEPS else count.low
         if counter in old.counts and _is_past(usual, old.counts[counter].high, threshold):
             grown.append(_figures(counter, old.counts[counter], count))
     if work.recompiles is not None and old.recompiles is not None:
         expected = old.recompiles * max(1, work.steps / old.steps) + _RECOMPILES_ALLOWED
         if _is_past(work.recompiles, expected, threshold):
-            grown.append(
-                f"recompiles {old.recompiles} → {work.recompiles} in {work.steps} steps"
-            )
+            grown.append(f"recompiles {old.recompiles} → {work.recompiles} in {work.steps} steps")
     return grown
 
 
@@ -95,12 +94,18 @@ def update(
         return baseline_of(work, torch), result(f"work none → {_overview(work)}")
     moved = growth(work, threshold, old) or [
         _figures(counter, before, count)
-        for counter, count in work.counts.items()
-        if (before := old.counts.get(counter)) and not before.low <= count.median <= before.high
+        for counter, count in _gated(work).items()
+        if (before := old.counts.get(counter))
+        and not before.low * (1 - UNCHANGED) <= count.median <= before.high * (1 + UNCHANGED)
     ]
     if not moved and old.torch == torch:
         return old, result("work unchanged")
     return baseline_of(work, torch), result(", ".join(moved) or f"work unchanged on torch {torch}")
+
+
+def _gated(work: Work) -> dict[str, Count]:
+    """A lone step includes its set-up, and the bytes of that are the memory check's concern."""
+    return {name: count for name, count in work.counts.items() if work.steps > 1 or name != "bytes"}
 
 
 def _is_past(new: float, old: float, threshold: float) -> bool:

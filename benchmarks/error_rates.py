@@ -1,0 +1,170 @@
+"""False alarms, catches and inconclusive checks of the timing gate, beside two peers.
+
+    python benchmarks/error_rates.py stored      # about 30 minutes on two cores
+    python benchmarks/error_rates.py revision    # about 15 minutes
+
+Every figure comes from the real command in fresh processes, and only `time` checks count.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from xml.etree import ElementTree
+
+from harness import ROOT, checks_of, load, run_gate, run_pytest, share
+from scipy.stats import ttest_ind
+from tabulate import tabulate
+
+GATE = ("-p", "pytest_gpubudget.plugin", "--gpu-budget-device=cpu")
+PEER = ("-p", "pytest_benchmark.plugin", "-k", "test_peers")
+CONDITIONS = {False: "idle", True: "loaded"}
+
+
+class Tally:
+    def __init__(self, log):
+        self._hits = defaultdict(list)
+        self._log = log
+
+    def add(self, row, hits):
+        self._hits[row] += hits
+
+    def add_checks(self, report, is_changed, is_loaded, **facts):
+        checks = checks_of(report, "time")
+        verdicts = [check["verdict"] for check in checks]
+        assert verdicts and "no-baseline" not in verdicts, report
+        failed = [verdict == "fail" for verdict in verdicts]
+        if is_changed:
+            self.add("gate: caught", failed)
+        else:
+            self.add("gate: false alarms, checks", failed)
+            self.add("gate: false alarms, suite runs", [any(failed)])
+        row = f"gate: inconclusive, {CONDITIONS[is_loaded]}"
+        self.add(row, [verdict == "inconclusive" for verdict in verdicts])
+        if self._log:
+            facts |= {"changed": is_changed, "loaded": is_loaded, "seconds": report["seconds"]}
+            with self._log.open("a") as log:
+                print(json.dumps(facts | {"checks": checks}), file=log)
+
+    def add_peers(self, new, old, is_changed):
+        pairs = [(new[name], old[name]) for name in new]
+        rules = {
+            "pytest-benchmark median:10%": [a["median"] > 1.1 * b["median"] for a, b in pairs],
+            "plain Welch, p < 0.05": [
+                bool(
+                    ttest_ind(a["data"], b["data"], equal_var=False, alternative="greater")[1]
+                    < 0.05
+                )
+                for a, b in pairs
+            ],
+        }
+        for rule, failed in rules.items():
+            if is_changed:
+                self.add(f"{rule}: caught", failed)
+            else:
+                self.add(f"{rule}: false alarms, checks", failed)
+                self.add(f"{rule}: false alarms, suite runs", [any(failed)])
+
+    def show(self):
+        print(
+            tabulate([(row, share(hits)) for row, hits in sorted(self._hits.items())]), flush=True
+        )
+
+
+def peer_times(suite, *args, **environ):
+    """pytest-benchmark's statistics, to which its median:10% rule is applied."""
+    run_pytest(suite, *PEER, "--benchmark-json=peer.json", *args, **environ)
+    saved = json.loads((suite / "peer.json").read_text())
+    return {entry["name"]: entry["stats"] for entry in saved["benchmarks"]}
+
+
+def some_cases(turn, sizes):
+    """Each model at some of its sizes, in rotation."""
+    chosen = (4 + (turn * sizes + offset) % 6 for offset in range(sizes))
+    return f"test_gate and ({' or '.join(f'-{size}]' for size in chosen)})"
+
+
+def stored(suite, tally, rounds):
+    for turn in range(rounds):
+        recorded_loaded = turn % 2 == 1
+        shutil.rmtree(suite / "baselines", ignore_errors=True)
+        with load(recorded_loaded):
+            run_gate(suite, suite, *GATE, "-k", "test_gate", "--update-baselines")
+            old = peer_times(suite)
+        # Five unchanged runs and a slowed one. Over four baselines, each crosses both conditions.
+        flipped = turn // 2 % 2 == 1
+        for index in range(5):
+            with load(is_loaded := (index % 2 == 1) != flipped):
+                report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", "test_gate")
+                tally.add_checks(report, False, is_loaded, baseline=turn)
+                if index < 2:
+                    tally.add_peers(peer_times(suite), old, False)
+        with load(flipped):
+            report = run_gate(
+                suite, suite, *GATE, "--gpu-budget", "-k", some_cases(turn, 2), EXTRA=0.2
+            )
+            tally.add_checks(report, True, flipped, baseline=turn)
+            tally.add_peers(peer_times(suite, EXTRA=0.2), old, True)
+        print(f"after baseline {turn + 1}")
+        tally.show()
+    cost(suite, ["--update-baselines"], "--gpu-budget")
+
+
+def revision(suite, tally, rounds):
+    identity = ("-c", "user.name=benchmark", "-c", "user.email=benchmark@example.com")
+    for command in (("init", "-q"), ("add", "."), ("commit", "-qm", "unchanged")):
+        subprocess.run(["git", *identity, *command], cwd=suite, check=True)
+    against = (*GATE, "--gpu-budget-against=HEAD", "-o", "gpubudget_slowdown=3%")
+    path = suite / "test_suite.py"
+    unchanged = path.read_text()
+    slowed = unchanged.replace('os.environ.get("EXTRA", "0")', "0.05")
+    for turn, is_loaded in zip(range(rounds), itertools.cycle(CONDITIONS)):
+        with load(is_loaded):
+            tally.add_checks(run_gate(suite, suite, *against, "-k", "test_gate"), False, is_loaded)
+            path.write_text(slowed)
+            report = run_gate(suite, suite, *against, "-k", some_cases(turn // 2, 1))
+            tally.add_checks(report, True, is_loaded)
+            path.write_text(unchanged)
+        print(f"after round {turn + 1}")
+        tally.show()
+    cost(suite, None, *against[len(GATE) :])
+
+
+def cost(suite, prepare, *args):
+    """Seconds of a passing test whose step takes about 10 ms. The median leaves out start-up."""
+    if prepare:
+        run_gate(suite, suite, *GATE, "-k", "ten_ms", *prepare)
+    report = run_gate(suite, suite, *GATE, "-k", "ten_ms", "--junitxml=junit.xml", *args)
+    seconds = [
+        float(case.get("time")) for case in ElementTree.parse(suite / "junit.xml").iter("testcase")
+    ]
+    step_ms = statistics.median(test["measurements"][0]["step_ms"] for test in report["tests"])
+    print(
+        f"a test with a {step_ms:.1f} ms step: median {statistics.median(seconds):.2f} s of {seconds}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mode", choices=["stored", "revision"])
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--threads", default="1", help="OMP_NUM_THREADS")
+    parser.add_argument("--log", type=Path, help="append every check to this file, as JSON lines")
+    arguments = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS=arguments.threads, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    with tempfile.TemporaryDirectory() as folder:
+        suite = Path(folder)
+        shutil.copy(ROOT / "benchmarks/timing_suite.py", suite / "test_suite.py")
+        (suite / "pytest.ini").write_text("[pytest]\nmarkers = gpu_budget\n")
+        run = stored if arguments.mode == "stored" else revision
+        run(suite, Tally(arguments.log), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""How often `profiler(step)` calls the step, and which calls give which figure."""
+
+from __future__ import annotations
+
+import numbers
+import statistics
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from pytest_gpubudget.measure.meter import Meter
+from pytest_gpubudget.measure.recording import Recording
+from pytest_gpubudget.sampling import BLOCK, MIN_STEPS, is_enough
+
+DEFAULT_WARMUP = 3
+#: Calls that are tracked for memory and counters.
+WINDOW = 20
+
+#: A step this long does not notice that the reference step has emptied the caches before it.
+_LONG_STEP_S = 0.05
+#: Seconds of shorter steps that are taken back to back, for the step time that is shown.
+_PLAIN_S = 0.1
+
+
+class Repeater:
+    def __init__(self, meter: Meter, recording: Recording, call: Callable[[], object]) -> None:
+        self._meter = meter
+        self._recording = recording
+        self._call = call
+        self._times_s = recording.times_s
+
+    def until_stable(self, warmup: int) -> None:
+        meter, recording = self._meter, self._recording
+        window = max(WINDOW, warmup)
+        recording.warmup = window + 1  # The first call without tracking may differ too.
+        self._take(window)
+        with meter.untracked(recording):
+            self._take(1)
+            if meter.turns is not None:
+                with meter.turns.on_the_shared_core():
+                    self._take(meter.turns.steps(meter.known_of(recording)))
+                return
+            if self._wants_plain_steps():
+                self._take_plain(min(max(BLOCK, round(_PLAIN_S / self._times_s[-1])), 20 * BLOCK))
+                recording.reported_until = len(self._times_s)
+            recording.start_timing(meter.with_reference)
+            while not is_enough(recording.stopwatch.steps):
+                self._step()
+
+    def exactly(self, steps: int, warmup: int) -> None:
+        meter, recording = self._meter, self._recording
+        recording.warmup = warmup
+        self._take(warmup)
+        if not meter.tracks:
+            with meter.turns.on_the_shared_core() if meter.turns else nullcontext():
+                self._take(steps, meter.with_reference)
+            return
+
+        # Tracking ends with the window, if the peak has levelled off and enough steps are left.
+        recording.start_timing(meter.with_reference)
+        left = steps
+        while left and (len(self._times_s) < WINDOW or recording.is_rising or left < MIN_STEPS):
+            self._step()
+            left -= 1
+        if not left:
+            return
+        with meter.untracked(recording) if meter.backend.slows_steps else nullcontext():
+            plain = left // 2 if left >= 2 * BLOCK and self._wants_plain_steps() else 0
+            if plain:
+                self._take_plain(plain)
+            self._take(left - plain, meter.with_reference)
+
+    def _wants_plain_steps(self) -> bool:
+        meter = self._meter
+        return meter.tracks and meter.with_reference and min(self._times_s) < _LONG_STEP_S
+
+    def _take_plain(self, count: int) -> None:
+        self._take(count)
+        self._recording.plain_step_s = statistics.median(self._times_s[-count:])
+
+    def _take(self, count: int, with_reference: bool = False) -> None:
+        self._recording.start_timing(with_reference)
+        for _ in range(count):
+            self._step()
+
+    def _step(self) -> None:
+        self._meter.begin_step(self._recording)
+        returned = self._call()
+        self._meter.end_step(self._recording)
+        if (loss := as_loss(returned)) is not None:
+            self._recording.losses.append(loss)
+
+
+def as_loss(returned: object) -> float | None:
+    """A step's return value as a number, if it is a scalar."""
+    if isinstance(returned, torch.Tensor):
+        if returned.numel() != 1 or returned.is_meta or returned.is_complex():
+            return None
+        with torch._C._DisableTorchDispatch() if type(returned) is torch.Tensor else nullcontext():
+            return float(returned.item())  # Unseen by the counters: it is not the user's work.
+    is_number = isinstance(returned, numbers.Real) and not isinstance(returned, bool)
+    return float(returned) if is_number else None  # type: ignore[arg-type]

@@ -1,0 +1,55 @@
+"""How much slower or faster the machine is for one test, from the parts of the reference step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from pytest_gpubudget.model import Work
+
+PARTS = ("python", "dispatch", "products", "memory")
+#: The parts that use all of torch's threads.
+THREADED = ("products", "memory")
+#: The left matrix of the "products" part, and the vector of the "memory" part.
+PRODUCT_SHAPE = (128, 384)
+MEMORY_ELEMENTS = 2**19
+
+#: No neighbour slows torch this many times more than Python: the rest is torch's own doing.
+_TORCH_LIMIT = 1.6
+
+
+def weights_for(
+    work: Work | None, busy_s: float, reference_s: Mapping[str, float]
+) -> dict[str, float]:
+    """Each kind of work's share of a step, from its counters and the parts' rates."""
+    products = 0.25 if "products" in reference_s else 0.0
+    memory = 0.2 if "memory" in reference_s else 0.0
+    if work is not None and busy_s > 0:
+        rows, inner = PRODUCT_SHAPE
+        rounds = work.counts["flops"].median / (2 * rows * rows * inner)
+        passes = work.counts["bytes"].median / (3 * 4 * MEMORY_ELEMENTS)
+        # Real products wait for memory more than the reference's, and so are less steady.
+        products = 0.7 * min(1, rounds * reference_s.get("products", 0) / busy_s)
+        memory = min(1 - products, max(memory / 2, passes * reference_s.get("memory", 0) / busy_s))
+    rest = 1 - products - memory
+    shares = (rest / 3, 2 * rest / 3, products, memory)
+    return {part: round(share, 2) for part, share in zip(PARTS, shares, strict=True)}
+
+
+def pace(
+    now: Mapping[str, float], then: Mapping[str, float], weights: Mapping[str, float]
+) -> float:
+    """How many times as long the work takes now. A part that is missing moves as Python does."""
+    python = now["python"] / then["python"]
+    total = 0.0
+    for part, weight in weights.items():
+        ratio = now[part] / then[part] if part in now and part in then else python
+        if part != "memory":
+            ratio = min(ratio, _TORCH_LIMIT * python)
+        total += weight * math.log(ratio)
+    return math.exp(total / sum(weights.values()))
+
+
+def rescale(seconds: float, busy: float, pace: float) -> float:
+    """The time without the change of pace. Sleep and I/O do not follow the machine's pace."""
+    return seconds * (1 - busy + busy / pace)
