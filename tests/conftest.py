@@ -81,7 +81,9 @@ class Suite:
         self.ini()
 
     def ini(self, *lines):
-        base = ["[pytest]", "asyncio_default_fixture_loop_scope = function"]
+        # pytest-benchmark runs `git describe --dirty`, which rewrites a repository's index.
+        base = ["[pytest]", "addopts = -p no:benchmark -p no:hypothesispytest"]
+        base.append("asyncio_default_fixture_loop_scope = function")
         self.pytester.makeini("\n".join([*base, *lines]))
 
     def write(self, source, name="test_it.py"):

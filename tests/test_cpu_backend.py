@@ -1,5 +1,6 @@
 """Live tensor bytes against torch.profiler, and tensors that need care."""
 
+import shutil
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from pytest_gpubudget import Profiler
+from pytest_gpubudget.measure.compiled import COMPILES_UNDER_MODE
 
 MIB = 2**20
 
@@ -186,3 +188,21 @@ def test_torch_cond_runs():
         chosen = torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x - 1, (floats(),))
     assert chosen[0] == 2
     assert result.peak_mb == pytest.approx(2, rel=0.01)
+
+
+@pytest.mark.skipif(not COMPILES_UNDER_MODE, reason="this torch cannot compile under a mode")
+@pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
+def test_inductors_buffers_count_and_its_values_are_kept():
+    allocate = torch._C._dynamo.guards._empty_strided_cpu
+    compiled = torch.compile(lambda x: torch.dropout(x.sin().cos(), 0.5, True))
+
+    def sample():
+        torch.manual_seed(0)
+        return compiled(floats())[:64].tolist()
+
+    for _ in range(2):  # While it compiles, and once it has.
+        with Profiler("cpu").measure() as result:
+            values = sample()
+        assert result.peak_mb == pytest.approx(2, rel=0.01)
+        assert values == sample()
+    assert torch._C._dynamo.guards._empty_strided_cpu is allocate

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
-from pytest_gpubudget.measure import heap
+from pytest_gpubudget.measure import heap, reference
 from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.host import HostMemory
 from pytest_gpubudget.measure.optimizers import after_each_step
@@ -61,6 +61,8 @@ class Meter:
             yield
             return
         load_lazy_modules()
+        if self.with_reference:  # Its buffers are not the test's host memory.
+            reference.time_reference(1)
         with ExitStack() as stack:
             if self.tracks:
                 _forget_last_exception()

@@ -14,8 +14,8 @@ from pytest_gpubudget.sampling import BLOCK, MAX_STEPS
 
 #: A turn is as short as this allows, since the machine's pace changes within milliseconds.
 _TURN_S = 0.002
-#: Seconds of steps on each side, where the test leaves their number open.
-_RUN_S = 0.4
+#: The most seconds and turns on each side, where the test leaves the number of steps open.
+_RUN_S, _TURNS = 0.4, 60
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,12 @@ class Turns:
     seed: int
 
     def before_step(self, known: Measurement | None, index: int) -> None:
-        if index % max(1, round(_TURN_S / _step_s(known))) == 0:
+        if index % _steps_a_turn(known) == 0:
             self.wait()
 
     def steps(self, known: Measurement | None) -> int:
-        return min(MAX_STEPS, BLOCK * max(1, round(_RUN_S / _step_s(known) / BLOCK)))
+        count = min(_RUN_S / _step_s(known), _TURNS * _steps_a_turn(known), MAX_STEPS)
+        return BLOCK * max(1, round(count / BLOCK))
 
     @contextmanager
     def on_the_shared_core(self) -> Iterator[None]:
@@ -48,6 +49,10 @@ class Turns:
         finally:
             with suppress(OSError):
                 os.sched_setaffinity(0, cores)
+
+
+def _steps_a_turn(known: Measurement | None) -> int:
+    return max(1, round(_TURN_S / _step_s(known)))
 
 
 def _step_s(known: Measurement | None) -> float:
