@@ -13,6 +13,9 @@ from pytest_gpubudget import Profiler
 from pytest_gpubudget.measure.compiled import COMPILES_UNDER_MODE
 
 MIB = 2**20
+needs_a_recent_torch = pytest.mark.skipif(
+    not COMPILES_UNDER_MODE, reason="this torch cannot do that under a dispatch mode"
+)
 
 
 class Gru(nn.Module):
@@ -161,7 +164,11 @@ def csr(values):
         (lambda: csr(floats()), 3 * MIB + 16),
         (lambda: floats().to_mkldnn(), 2 * MIB),
         (lambda: Wrapped(floats()) + 1, 2 * MIB),
-        (lambda: floats().as_subclass(type("Sub", (torch.Tensor,), {})) + 1, 2 * MIB),
+        pytest.param(
+            lambda: floats().as_subclass(type("Sub", (torch.Tensor,), {})) + 1,
+            2 * MIB,
+            marks=needs_a_recent_torch,
+        ),
         (lambda: torch.from_numpy(floats().numpy().copy()).neg(), 2 * MIB),
         (lambda: torch.vmap(torch.sin)(floats()), 2 * MIB),
         (lambda: in_thread(floats), MIB),
@@ -171,6 +178,7 @@ def test_kinds_of_tensor(work, expected):
     assert peak(work) == expected
 
 
+@needs_a_recent_torch
 def test_compiled_code_stays_compiled_and_is_measured():
     graphs = []
 
@@ -183,6 +191,7 @@ def test_compiled_code_stays_compiled_and_is_measured():
     assert len(graphs) == 1
 
 
+@needs_a_recent_torch
 def test_torch_cond_runs():
     with Profiler("cpu").measure() as result:
         chosen = torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x - 1, (floats(),))
@@ -190,7 +199,7 @@ def test_torch_cond_runs():
     assert result.peak_mb == pytest.approx(2, rel=0.01)
 
 
-@pytest.mark.skipif(not COMPILES_UNDER_MODE, reason="this torch cannot compile under a mode")
+@needs_a_recent_torch
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
 def test_inductors_buffers_count_and_its_values_are_kept():
     allocate = torch._C._dynamo.guards._empty_strided_cpu

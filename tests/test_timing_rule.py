@@ -111,8 +111,8 @@ def test_the_users_modes_do_not_reach_the_reference_step():
 
     reference._parts.cache_clear()
     with torch.inference_mode(), torch.autocast("cpu"), Operators(), Functions():
-        assert tuple(reference.time_reference(1)) == pace.PARTS
-    assert tuple(reference.time_reference(1)) == pace.PARTS
+        assert tuple(reference.time_reference()) == pace.PARTS
+    assert tuple(reference.time_reference()) == pace.PARTS
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class Meter:
             return
         load_lazy_modules()
         if self.with_reference:  # Its buffers are not the test's host memory.
-            reference.time_reference(1)
+            reference.time_reference()
         with ExitStack() as stack:
             if self.tracks:
                 _forget_last_exception()

@@ -21,21 +21,20 @@ from pytest_gpubudget.pace import MEMORY_ELEMENTS, PRODUCT_SHAPE
 _TEXT = json.dumps({f"key {n}": n * 0.37 if n % 2 else f"value {n}" for n in range(150)})
 
 
-def time_reference(rounds: int) -> dict[str, float]:
-    """The mean CPU seconds of each part.
+def time_reference() -> dict[str, float]:
+    """The CPU seconds of each part.
 
     The user's modes and autocast are off, and it uses no module, autograd or random number: so
     settings that slow the user's step leave it alone, and it leaves the user's code alone.
-    The memory part empties the caches, so every round and every step starts equally cold. Warm
-    parts would not feel a neighbour's use of the shared cache, as a step does.
+    The memory part empties the caches, so every step starts equally cold. The parts run once and
+    cold too: warm ones would not feel a neighbour's use of the shared cache, as a step does.
     """
     with _undisturbed():
-        times = dict.fromkeys(_parts(), 1e-9)
-        for _ in range(rounds):
-            for name, part in _parts().items():
-                began = clock.cpu_time()
-                part()
-                times[name] += (clock.cpu_time() - began) / rounds
+        times = {}
+        for name, part in _parts().items():
+            began = clock.cpu_time()
+            part()
+            times[name] = max(clock.cpu_time() - began, 1e-9)
         return times
 
 

@@ -12,9 +12,6 @@ from pytest_gpubudget.model import GpuStatus, Run, Step
 
 #: The reference follows each of this many steps, and after those only long stretches of steps.
 _DENSE_STEPS, _STRETCH_S = 500, 0.02
-#: It is repeated once for each such time in steps.
-_ROUND_PER_S = 0.012
-_MAX_ROUNDS = 20
 
 
 class Stopwatch:
@@ -29,8 +26,8 @@ class Stopwatch:
         self._since_reference_s = 0.0
         self._waits = clock.Waits()
         self._began = self._cpu_began = 0.0
-        if with_reference:  # Its first round in a process pays for page faults.
-            reference.time_reference(1)
+        if with_reference:  # The first one in a process pays for page faults.
+            reference.time_reference()
         self._machine_cpu_s, self._own_cpu_s = clock.machine_cpu_s(), clock.cpu_time()
 
     def start(self) -> None:
@@ -62,14 +59,13 @@ class Stopwatch:
         return wall_s
 
     def _time_reference(self, before: clock.Waits) -> None:
-        rounds = min(1 + int(self._since_reference_s / _ROUND_PER_S), _MAX_ROUNDS)
-        times = reference.time_reference(rounds)
+        times = reference.time_reference()
         # While a thread of torch's has no core the others spin, and that counts as CPU time.
         stalled_s = self._scheduler.waits().helpers_s - before.helpers_s
         spoiled: tuple[str, ...] = ()
         if torch._C._autograd._profiler_enabled():
             spoiled = pace.PARTS[1:]
-        elif torch.get_num_threads() > 1 and stalled_s > 0.2 * times["products"] * rounds:
+        elif torch.get_num_threads() > 1 and stalled_s > 0.2 * times["products"]:
             spoiled = pace.THREADED
         self._reference = {part: time_s for part, time_s in times.items() if part not in spoiled}
         self._since_reference_s = 0.0
