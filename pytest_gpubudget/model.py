@@ -78,7 +78,8 @@ class Step(NamedTuple):
 
     wall_s: float
     cpu_s: float = 0.0
-    helpers_cpu_s: float = 0.0
+    #: Of the Python threads and child processes that the step may be blocked on.
+    workers_cpu_s: float = 0.0
     #: Time spent ready to run, but without a core.
     wait_s: float = 0.0
     helpers_wait_s: float = 0.0
@@ -96,7 +97,8 @@ class Run:
     cost_s: float
     #: Equal to `cost_s`, unless helpers waited too: then the true cost lies between the two.
     least_s: float
-    #: The share of the cost that is computing, not sleep or I/O. None on a GPU.
+    #: The share of the cost that is computing, not sleep or I/O. None if the step may not follow
+    #: the processor's pace at all: on a GPU, or when it is as regular as a clock.
     busy: float | None
     #: The reference step, by part.
     reference_s: dict[str, float]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, stdev
+from statistics import fmean, median, quantiles, stdev
 from typing import TypeVar
 
 from pytest_gpubudget import pace
@@ -121,7 +121,7 @@ def summarise(
         step_s=median(step.wall_s for step in steps),
         cost_s=cost_s,
         least_s=cost_s * least,
-        busy=None if on_gpu else busy,
+        busy=None if on_gpu or (busy > 0.5 and _is_regular(chosen)) else busy,
         reference_s=overall | _reference(kept),
         overhead_s=overhead_s,
         disturbance=disturbance,
@@ -150,8 +150,21 @@ def _middle(ordered: Sequence[T]) -> Sequence[T]:
     return ordered[trimmed : len(ordered) - trimmed]
 
 
+def _is_regular(steps: Sequence[Step]) -> bool:
+    """Whether the steps held their time while the reference moved, as a polling loop does."""
+
+    def scatter(values: Sequence[float]) -> float:
+        low, middle, high = quantiles(values)
+        return (high - low) / middle
+
+    if len(steps) < MIN_STEPS:
+        return False
+    reference = scatter([sum(step.reference_s.values()) for step in steps])
+    return scatter([step.wall_s for step in steps]) < min(_STABLE, reference / 3)
+
+
 def _busy(step: Step) -> float:
-    return min(_at_most(step), step.cpu_s + step.helpers_cpu_s)
+    return min(_at_most(step), step.cpu_s + step.workers_cpu_s)
 
 
 def _reference(steps: Sequence[Step]) -> dict[str, float]:

@@ -187,3 +187,19 @@ def test_pairs_see_five_percent_through_a_shared_load():
     assert paired_rates(1.05, 200)["fail"] >= 190
     assert paired_rates(1, 500)["pass"] >= 495
     assert paired_rates(1, 1000, slowdown=0.001)["fail"] <= 5
+
+
+@pytest.mark.parametrize(
+    ("ms", "machine", "verdict"),
+    [(10, 0.6, "pass"), (10, 1.5, "pass"), (14, 1.5, "inconclusive"), (20, 1.5, "fail")],
+)
+def test_a_step_that_polls_a_clock_is_never_blamed_for_a_faster_machine(ms, machine, verdict):
+    chance = random.Random(0)
+
+    def polling(ms, machine):
+        paces = (machine * chance.uniform(0.8, 1.2) for _ in range(30))
+        return sampling.summarise(
+            [Step(ms / 1e3, ms / 1e3, reference_s=run(machine=p).reference_s) for p in paces]
+        )
+
+    assert judge(lambda: polling(ms, machine), record(lambda: polling(10, 1))).verdict == verdict

@@ -35,6 +35,8 @@ class Waits(NamedTuple):
     own_s: float = 0.0
     helpers_s: float = 0.0
     helpers_cpu_s: float = 0.0
+    #: Without torch's thread pool, which spins while the main thread sleeps.
+    workers_cpu_s: float = 0.0
 
 
 class Scheduler:
@@ -43,7 +45,8 @@ class Scheduler:
     def __init__(self) -> None:
         self._own = f"/proc/self/task/{threading.get_native_id()}"
         self._helpers: dict[str, tuple[float, float]] = {}
-        self._helpers_cpu_s = self._helpers_wait_s = 0.0
+        self._workers: set[str] = set()
+        self._helpers_cpu_s = self._helpers_wait_s = self._workers_cpu_s = 0.0
         self._list_due = 0.0
 
     def waits(self) -> Waits:
@@ -53,19 +56,23 @@ class Scheduler:
                 continue
             self._helpers[helper] = reading
             self._helpers_cpu_s += reading[0] - cpu_before
+            if helper in self._workers:
+                self._workers_cpu_s += reading[0] - cpu_before
             self._helpers_wait_s += reading[1] - wait_before
         _, own_s = _schedstat(self._own) or (0.0, 0.0)
-        return Waits(own_s, self._helpers_wait_s, self._helpers_cpu_s)
+        return Waits(own_s, self._helpers_wait_s, self._helpers_cpu_s, self._workers_cpu_s)
 
     def find_helpers(self) -> None:
         if now() < self._list_due:
             return
         self._list_due = now() + _LIST_THREADS_EVERY_S
-        ours = {str(t.native_id) for t in threading.enumerate() if t.name.startswith("gpubudget")}
+        names = {f"/proc/self/task/{t.native_id}": t.name for t in threading.enumerate()}
         for task in _tasks("self"):
-            is_ours = task == self._own or task.rpartition("/")[2] in ours
+            is_ours = task == self._own or names.get(task, "").startswith("gpubudget")
             if not is_ours and task not in self._helpers and (reading := _schedstat(task)):
                 self._helpers[task] = reading
+                if task in names or not task.startswith("/proc/self/"):
+                    self._workers.add(task)
 
 
 def machine_cpu_s() -> float:

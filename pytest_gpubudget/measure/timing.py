@@ -50,7 +50,7 @@ class Stopwatch:
             Step(
                 wall_s,
                 cpu_s=cpu_s,
-                helpers_cpu_s=after.helpers_cpu_s - before.helpers_cpu_s,
+                workers_cpu_s=after.workers_cpu_s - before.workers_cpu_s,
                 wait_s=after.own_s - before.own_s,
                 helpers_wait_s=after.helpers_s - before.helpers_s,
                 reference_s=self._reference,

@@ -59,7 +59,7 @@ class Reruns:
             sides = [stack.enter_context(self.pool(old).worker(index)) for old in (False, True)]
             for side in sides:
                 side.send(request)
-            # Both set up and warm up at once. From their first timed step, only one runs.
+            # Both set up their fixtures at once. From the test's body on, only one runs.
             replies = [side.receive(self.timeout_s) for side in sides]
             while waiting := [n for n, reply in enumerate(replies) if reply == TURN]:
                 for n in chance.sample(waiting, len(waiting)):

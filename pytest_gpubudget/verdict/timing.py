@@ -27,6 +27,8 @@ BLIND = 3
 # which is rough where a part of the reference is missing.
 _DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
 _DRIFT_PER_PACE, _DRIFT_PER_ROUGH_PACE = 0.08, 0.4
+#: The reference follows a long step less well: it is a millisecond in many, from cold memory.
+_LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 
 
 @dataclass
@@ -70,15 +72,20 @@ class _Evidence:
         )
         self.pace = stats.centre(paces)
         self.most = list(map(_most, runs, paces))
-        self.least = list(map(_least, runs, paces))
+        self.least = [
+            _least(run, self.pace if run.busy is None else own)
+            for run, own in zip(runs, paces, strict=True)
+        ]
         self.old = [run_ms / 1e3 for run_ms in baseline.runs_ms]
         busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
         threaded = runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1
+        scaled = statistics.fmean(run.busy or 0 for run in runs)
         per_pace = _DRIFT_PER_ROUGH_PACE if is_rough else _DRIFT_PER_PACE
         self.drift = math.hypot(
             _DRIFT,
             busy * (_DRIFT_THREADS if threaded or is_rough else _DRIFT_ONE_THREAD),
-            0 if runs[0].busy is None else busy * per_pace * math.log(self.pace),
+            scaled * per_pace * math.log(self.pace),
+            scaled * _DRIFT_LONG_STEP * min(1, stats.centre(self.old) / _LONG_STEP_S) ** 2,
         )
 
     def test(self, sample: Sequence[float]) -> stats.Comparison:
@@ -107,7 +114,9 @@ class _Evidence:
         """The smallest slowdown that would have failed, had all the runs been taken."""
         enough = len(self.samples.fresh) >= RUNS
         seen = self.test(self.least if enough else self.old)
-        unknown = stats.centre(self.most) / stats.centre(self.least)
+        # The gap between the bounds hides nothing if even the upper one is under the floor.
+        is_over = stats.change(self.most, self.old) >= slowdown
+        unknown = stats.centre(self.most) / stats.centre(self.least) if is_over else 1
         return (1 + max(slowdown, seen.detectable(ALPHA_PER_LOOK))) * unknown - 1
 
     def noise(self) -> str:
@@ -262,7 +271,7 @@ def _most(run: Run, its_pace: float) -> float:
 
 
 def _least(run: Run, its_pace: float) -> float:
-    # A slower host may or may not slow a GPU's step, so it can only ever excuse one.
+    # A slower host may or may not slow such a step, so it can only ever excuse one.
     return pace.rescale(
         run.least_s, float(its_pace > 1) if run.busy is None else run.busy, its_pace
     )
