@@ -145,9 +145,7 @@ def cost(suite, prepare, *args):
         float(case.get("time")) for case in ElementTree.parse(suite / "junit.xml").iter("testcase")
     ]
     step_ms = statistics.median(test["measurements"][0]["step_ms"] for test in report["tests"])
-    print(
-        f"a test with a {step_ms:.1f} ms step: median {statistics.median(seconds):.2f} s of {seconds}"
-    )
+    print(f"a {step_ms:.1f} ms step: median {statistics.median(seconds):.2f} s of {seconds}")
 
 
 def main():

@@ -17,7 +17,8 @@ import os, pytest, torch
 @pytest.mark.gpu_budget(mb=40)
 def test_training(profiler):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 1))
+    layers = torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 1)
+    model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.Adam(model.to(profiler.device).parameters())
     batch = torch.randn(int(os.environ["BATCH"]), 256, device=profiler.device)
 

@@ -1,11 +1,10 @@
 """What the plugin costs, and that it changes nothing.
 
-python benchmarks/overhead.py    # about four minutes on two cores
+python benchmarks/overhead.py    # about three minutes on two cores
 """
 
 import hashlib
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,43 +26,27 @@ from trading.workloads import WORKLOADS
 
 CPU = torch.device("cpu")
 
-# Times the plugin's own import and hooks inside a real pytest run. A difference between whole
-# runs would drown a few milliseconds in their noise.
+# Whole pytest sessions with and without the plugin, in turns. Each is a fork of one process that
+# has imported only pytest, which keeps the interpreter's own start out of the noise.
 START_UP = """
-import sys, time, pytest
-from _pytest.config import PytestPluginManager as Manager
-from _pytest.fixtures import FixtureManager
-spent, depth = 0.0, 0
+import os, random, statistics, sys, time, pytest
 
-def timed(function, is_ours):
-    def wrapper(*args, **kwargs):
-        global spent, depth
-        ours = is_ours(*args) and not depth
-        depth, began = depth + ours, time.perf_counter()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            depth, spent = depth - ours, spent + ours * (time.perf_counter() - began)
-    return wrapper
+def session(args):
+    began = time.perf_counter()
+    if os.fork() == 0:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = pytest.main(args)
+        os._exit(status or any(name in sys.modules for name in ("torch", "scipy")))
+    assert os.wait()[1] == 0, "the session failed, or imported torch or scipy"
+    return time.perf_counter() - began
 
-ours = lambda thing: "gpubudget" in str(thing)
-Manager.import_plugin = timed(Manager.import_plugin, lambda self, name, *_: ours(name))
-FixtureManager.pytest_plugin_registered = timed(
-    FixtureManager.pytest_plugin_registered, lambda self, plugin, *_: ours(plugin)
-)
-FixtureManager.pytest_plugin_registered.__signature__ = __import__("inspect").signature(
-    lambda self, plugin, plugin_name: None
-)
-
-class Hooks:
-    def pytest_plugin_registered(self, plugin, manager):
-        for caller in manager.get_hookcallers(plugin) if ours(plugin) else ():
-            for hook in caller.get_hookimpls():
-                if hook.plugin is plugin and not hook.wrapper:
-                    hook.function = timed(hook.function, lambda *_: True)
-
-assert pytest.main(["-q", "-p", "pytest_gpubudget.plugin"], [Hooks()]) == 0
-print(spent * 1e3, sorted({"torch", "scipy"} & set(sys.modules)))
+sides, extra_ms = [[], ["-p", "pytest_gpubudget.plugin"]], []
+for _ in range(150):
+    took = {bool(args): session(args) for args in random.sample(sides, 2)}
+    extra_ms.append(1e3 * (took[True] - took[False]))
+extra_ms.sort()
+print(f"Unused: +{statistics.median(extra_ms):.1f} ms", end=" ")
+print(f"(95% interval {extra_ms[62]:.1f} to {extra_ms[87]:.1f}), without torch or scipy")
 """
 
 
@@ -71,14 +54,7 @@ def start_up():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text("def test_it(): pass")
         environ = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        lines = [
-            subprocess.check_output(
-                [sys.executable, "-c", START_UP], cwd=folder, env=environ, text=True
-            ).splitlines()[-1]
-            for _ in range(15)
-        ]
-    median = statistics.median(float(line.split()[0]) for line in lines)
-    print(f"Unused: {median:.1f} ms; heavy modules imported: {lines[-1].partition(' ')[2]}\n")
+        subprocess.run([sys.executable, "-c", START_UP], cwd=folder, env=environ, check=True)
 
 
 def seconds(step):
@@ -87,7 +63,7 @@ def seconds(step):
     return time.perf_counter() - began
 
 
-def tracking(step, pairs=20):
+def tracking(step, pairs=15):
     """Tracked over plain steps, taken in turns."""
     meter, times = Meter(CpuBackend()), {True: [], False: []}
     with meter.active():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
@@ -139,7 +140,7 @@ class Profiler:
         if name is not None and not (isinstance(name, str) and name):
             raise SettingError(f"name: expected a string that is not empty, got {name!r}")
         if items is not None and not (
-            isinstance(items, int | float) and not isinstance(items, bool) and 0 < items < math.inf
+            isinstance(items, numbers.Real) and not isinstance(items, bool) and 0 < items < math.inf
         ):
             raise SettingError(f"items: expected a number above zero, got {items!r}")
         unique = stem = name or DEFAULT_NAME
@@ -168,7 +169,8 @@ def _check_step(step: object) -> None:
         )
 
 
-def _check_count(name: str, value: object, least: int) -> None:
+def _check_count(name: str, value: Any, least: int) -> None:
     __tracebackhide__ = True
-    if value is not None and (type(value) is not int or value < least):
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if value is not None and not (is_whole and value >= least):
         raise SettingError(f"{name}: expected a whole number of at least {least}, got {value!r}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ def _parse(value: object, units: Mapping[str, float], expected: str) -> float:
             f"{value!r} has a comma, which could mark decimals or thousands: "
             "write decimals with a point, and no separators"
         )
-    match = _QUANTITY.fullmatch(text) if isinstance(value, str | int | float) else None
+    match = _QUANTITY.fullmatch(text) if isinstance(value, str | numbers.Real) else None
     if match is not None and match[2] == "" and float(match[1]) == 0:
         return 0.0
     if match is None or match[2] not in units:

@@ -1,6 +1,7 @@
 """Options, the terminal summary and the reports."""
 
 import os
+import select
 import subprocess
 import sys
 from datetime import datetime
@@ -118,17 +119,23 @@ def test_unused_it_is_silent_and_imports_nothing_heavy(suite):
 def test_progress_shows_on_a_terminal_only(suite):
     import pty
 
-    suite.pytester.makeconftest("""
-        from pytest_gpubudget.plugin import progress
-        progress._FIRST_AFTER_S = 0
+    suite.write("""
+        def test_it(profiler):
+            for _ in profiler.steps(range(2), name="epoch"):
+                while _ and not os.path.exists("seen"):
+                    time.sleep(0.01)
     """)
-    suite.write(MIXED)
-    assert "measuring default" not in suite.check().text
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "pytest", "--gpu-budget", "-q", "-k", "train"]
-    environ = os.environ | {"TERM": "xterm", "PY_COLORS": "1"}
-    subprocess.run(command, stdout=terminal, env=environ, check=True)
-    shown = os.read(screen, 4096)
-    os.close(screen)
+    command = [sys.executable, "-m", "pytest", "--gpu-budget", "-q"]
+    session = subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"})
     os.close(terminal)
-    assert b"measuring default: step 1" in shown
+    shown = b""
+    try:
+        while b"measuring epoch: step 1, " not in shown:
+            assert select.select([screen], [], [], 120)[0]
+            shown += os.read(screen, 4096)
+    finally:
+        (suite.path / "seen").touch()
+    assert session.wait() == 0
+    os.close(screen)
+    assert "measuring epoch" not in suite.check().text

@@ -203,3 +203,8 @@ def test_a_step_that_polls_a_clock_is_never_blamed_for_a_faster_machine(ms, mach
         )
 
     assert judge(lambda: polling(ms, machine), record(lambda: polling(10, 1))).verdict == verdict
+
+
+def test_a_step_that_gained_less_than_the_reference_from_a_fast_machine_does_not_fail():
+    check = judge(lambda: run(12.8, machine=0.5), record())
+    assert check.verdict == "inconclusive" and "2.0 times as fast" in check.message

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Generator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -76,8 +77,12 @@ class Judge(Observer):
         if marker.is_marked(item) or marker.uses_profiler(item):
             self.holdings.before_setup(item)
         self._test_began = time.monotonic()
-        self._progress.start()
         yield
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
+    def pytest_runtest_call_with_progress(self, item: pytest.Item) -> Generator[None, None, None]:
+        with self._progress.running() if self.meter or marker.is_marked(item) else nullcontext():
+            yield
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
         from pytest_gpubudget import environment
@@ -87,13 +92,10 @@ class Judge(Observer):
             self._environment["against"] = self._revision and self._revision.label
         settings = marker.settings_for(item, has_profiler=self.profiler is not None)
         judgement = Judgement(meter.measurements)
-        try:
-            if error is None:
-                judgement = self._judge(item, meter, settings)
-            elif _is_out_of_memory(error):
-                judgement.add(self._out_of_memory(item, meter, settings, error))
-        finally:
-            self._progress.clear()
+        if error is None:
+            judgement = self._judge(item, meter, settings)
+        elif _is_out_of_memory(error):
+            judgement.add(self._out_of_memory(item, meter, settings, error))
         extra_info = self.profiler.extra_info if self.profiler else {}
         item.stash[RECORD] = build_record(
             judgement, settings, self._environment, extra_info, self.holdings.warnings

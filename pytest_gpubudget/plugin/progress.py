@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import threading
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 
 from pytest_gpubudget.report.text import one_line
 
-_FIRST_AFTER_S, _EVERY_S = 1.0, 0.25
+_EVERY_S = 1.0
 _SAVE_CURSOR, _RESTORE_CURSOR, _ERASE_REST = "\x1b7", "\x1b8", "\x1b[K"
 
 
@@ -19,30 +22,42 @@ class Progress:
 
     def __init__(self, config: pytest.Config) -> None:
         self._plugins = config.pluginmanager
-        self._due = 0.0
-        self._is_shown = False
-
-    def start(self) -> None:
-        self._due = time.monotonic() + _FIRST_AFTER_S
+        self._status = ""
 
     def show(self, status: str) -> None:
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _EVERY_S
-            self._is_shown = self._write(f" {one_line(status)}")
+        self._status = status
 
-    def clear(self) -> None:
-        if self._is_shown:
-            self._is_shown = False
-            self._write("")
-
-    def _write(self, text: str) -> bool:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Writes from a thread, so that one long step does not look like a hang."""
         reporter = self._plugins.get_plugin("terminalreporter")
-        if reporter is None or not reporter.isatty or not reporter.hasmarkup:
-            return False
-        writer, capture = reporter._tw, self._plugins.get_plugin("capturemanager")
-        columns = shutil.get_terminal_size().columns
-        room = columns - writer.width_of_current_line % columns - 1
+        if reporter is None or not reporter.isatty or os.environ.get("TERM") == "dumb":
+            yield
+            return
+        capture = self._plugins.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else nullcontext():
-            writer._file.write(f"{_SAVE_CURSOR}{text[:room]}{_ERASE_REST}{_RESTORE_CURSOR}")
-            writer.flush()
-        return True
+            terminal, columns = os.dup(1), shutil.get_terminal_size().columns
+        room = columns - reporter._tw.width_of_current_line % columns - 1
+        began, done = time.monotonic(), threading.Event()
+
+        def write(text: str) -> None:
+            line = f"{_SAVE_CURSOR}{text[:room]}{_ERASE_REST}{_RESTORE_CURSOR}"
+            with suppress(OSError):
+                os.write(terminal, line.encode("ascii", errors="replace"))
+
+        def tick() -> None:
+            if not done.wait(_EVERY_S):
+                while not done.is_set():
+                    write(f" {one_line(self._status)}, {time.monotonic() - began:.0f} s")
+                    done.wait(_EVERY_S)
+                write("")
+
+        self._status = "measuring"
+        thread = threading.Thread(target=tick, name="gpubudget-progress", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            os.close(terminal)

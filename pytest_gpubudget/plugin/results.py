@@ -71,7 +71,7 @@ class Results:
                 self._notes.append(f"Wrote the report {path}")
             except OSError as error:
                 self._errors.append(f"Cannot write the report {path}: {error.strerror}")
-        if option.gpubudget_strict and not self._document["summary"]["measured"]:
+        if option.gpubudget_strict and not _measured_anything(self._document):
             hint = "" if options.is_measuring(self._config) else " without --gpu-budget"
             self._errors.append(f"--gpu-budget-strict: nothing was measured{hint}")
         if self._errors and session.exitstatus == pytest.ExitCode.OK:
@@ -118,6 +118,11 @@ class Results:
             terminalreporter.write_line(note)
         for error in self._errors:
             terminalreporter.write_line(f"ERROR: {error}", red=True, bold=True)
+
+
+def _measured_anything(report: dict[str, Any]) -> bool:
+    kinds = {check["kind"] for test in report["tests"] for check in test["checks"]}
+    return bool(report["summary"]["measured"]) or "time" in kinds
 
 
 def _outcome(report: pytest.TestReport) -> str:

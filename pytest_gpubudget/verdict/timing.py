@@ -26,7 +26,10 @@ BLIND = 3
 # of any step, of computing on one thread and on several, and per unit of change in the pace,
 # which is rough where a part of the reference is missing.
 _DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
-_DRIFT_PER_PACE, _DRIFT_PER_ROUGH_PACE = 0.08, 0.4
+_DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.08, 0.4
+#: The reference can gain more from a faster machine than a step does. To fail a test, only this
+#: power of such a pace is believed.
+_FASTER_BELIEVED = 0.9
 #: The reference follows a long step less well: it is a millisecond in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 
@@ -80,11 +83,11 @@ class _Evidence:
         busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
         threaded = runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1
         scaled = statistics.fmean(run.busy or 0 for run in runs)
-        per_pace = _DRIFT_PER_ROUGH_PACE if is_rough else _DRIFT_PER_PACE
+        per_pace = _DRIFT_PER_SLOWER if self.pace > 1 else _DRIFT_PER_FASTER
         self.drift = math.hypot(
             _DRIFT,
             busy * (_DRIFT_THREADS if threaded or is_rough else _DRIFT_ONE_THREAD),
-            scaled * per_pace * math.log(self.pace),
+            scaled * (_DRIFT_PER_ROUGH_PACE if is_rough else per_pace) * math.log(self.pace),
             scaled * _DRIFT_LONG_STEP * min(1, stats.centre(self.old) / _LONG_STEP_S) ** 2,
         )
 
@@ -122,6 +125,8 @@ class _Evidence:
     def noise(self) -> str:
         if reason := disturbance(self.samples.runs) or contention(self.samples.runs):
             return reason
+        if self.pace < 0.8:
+            return f"the machine ran {1 / self.pace:.1f} times as fast as for the baseline"
         if self.baseline.disturbed:
             return "the baseline was recorded on a busy machine; record it again"
         spreads = f"the baseline's runs vary by {stats.spread(self.old):.1%}"
@@ -271,6 +276,7 @@ def _most(run: Run, its_pace: float) -> float:
 
 
 def _least(run: Run, its_pace: float) -> float:
+    its_pace = max(its_pace, its_pace**_FASTER_BELIEVED)
     # A slower host may or may not slow such a step, so it can only ever excuse one.
     return pace.rescale(
         run.least_s, float(its_pace > 1) if run.busy is None else run.busy, its_pace
