@@ -103,6 +103,7 @@ def test_strict_needs_a_baseline_and_a_measurement(suite):
         lambda text: text.encode("utf-16"),
         lambda text: json.dumps(json.loads(text), indent="\t").encode(),
         lambda text: text.replace("104857600", "1.048576e8").encode(),
+        lambda text: text.replace('"schema": 1', '"schema": 1.0').encode(),
     ],
 )
 def test_a_file_saved_another_way_is_the_same(recorded, resave):

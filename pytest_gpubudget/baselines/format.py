@@ -50,9 +50,7 @@ def _figures(baseline: Baseline | WorkBaseline) -> dict[str, Any]:
 def decode(data: bytes, kind: FileKind) -> BaselineFile:
     """Raises BaselineError with the cause for anything that `encode` could not have meant."""
     document = _object(_parse(data), "the file")
-    schema = document.get("schema")
-    if type(schema) is not int or schema < 1:
-        raise BaselineError(f'"schema" should be a format version, but is {_shown(schema)}')
+    schema = _whole(document.get("schema"), 'the format version, "schema",')
     if schema > SCHEMA:
         raise BaselineError(
             f"it has format version {schema}, which is newer than this pytest-gpubudget reads "
