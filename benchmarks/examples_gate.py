@@ -1,6 +1,6 @@
 """The examples against their committed baselines: unchanged, 50% slower, and with twice the batch.
 
-    python benchmarks/examples_gate.py    # about 15 minutes on two cores
+    python benchmarks/examples_gate.py    # about 20 minutes on two cores
 
 On other hardware, record the timing baselines first with `make baselines`.
 """

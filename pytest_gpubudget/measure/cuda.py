@@ -173,9 +173,8 @@ def _segments(device: torch.device | None) -> list[dict[str, Any]]:
 
 def _has_graph(segments: list[dict[str, Any]]) -> bool:
     """A graph allocates from a private pool. Searching the heap is slow, so that comes second."""
-    if segments and not any(any(segment["segment_pool_id"]) for segment in segments):
-        return False
-    if not segments and torch.cuda.get_allocator_backend() == "native":
+    has_snapshots = torch.cuda.get_allocator_backend() == "native"
+    if has_snapshots and not any(any(segment["segment_pool_id"]) for segment in segments):
         return False
     return any(issubclass(type(thing), torch.cuda.CUDAGraph) for thing in gc.get_objects())
 
