@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import psutil
+
+from pytest_gpubudget.background import in_background
 
 _EXACT_INTERVAL_S = 0.005
 _ROUGH_INTERVAL_S = 0.1
@@ -34,25 +35,16 @@ class HostMemory:
         self._start_bytes = self._read_own()
         self.paused = False
 
-    @contextmanager
-    def sampling(self) -> Iterator[None]:
-        done = threading.Event()
+    def sampling(self) -> AbstractContextManager[None]:
+        return in_background("host", self._sample_until)
 
-        def sample_until_done() -> None:
-            interval_s = _EXACT_INTERVAL_S if self._exact else _ROUGH_INTERVAL_S
-            for count in itertools.count(1):
-                if done.wait(interval_s):
-                    return
-                if not self.paused:
-                    self.sample(children=count % _CHILDREN_EVERY == 0)
-
-        thread = threading.Thread(target=sample_until_done, name="gpubudget-host", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+    def _sample_until(self, done: threading.Event) -> None:
+        interval_s = _EXACT_INTERVAL_S if self._exact else _ROUGH_INTERVAL_S
+        for count in itertools.count(1):
+            if done.wait(interval_s):
+                return
+            if not self.paused:
+                self.sample(children=count % _CHILDREN_EVERY == 0)
 
     def sample(self, children: bool) -> None:
         if children:

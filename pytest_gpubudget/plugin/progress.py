@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 
+from pytest_gpubudget.background import in_background
 from pytest_gpubudget.report.text import one_line
 
 _EVERY_S = 1.0
@@ -38,14 +39,14 @@ class Progress:
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             terminal, columns = os.dup(1), shutil.get_terminal_size().columns
         room = columns - reporter._tw.width_of_current_line % columns - 1
-        began, done = time.monotonic(), threading.Event()
+        began = time.monotonic()
 
         def write(text: str) -> None:
             line = f"{_SAVE_CURSOR}{text[:room]}{_ERASE_REST}{_RESTORE_CURSOR}"
             with suppress(OSError):
                 os.write(terminal, line.encode("ascii", errors="replace"))
 
-        def tick() -> None:
+        def tick(done: threading.Event) -> None:
             if not done.wait(_EVERY_S):
                 while not done.is_set():
                     write(f" {one_line(self._status)}, {time.monotonic() - began:.0f} s")
@@ -53,11 +54,8 @@ class Progress:
                 write("")
 
         self._status = "measuring"
-        thread = threading.Thread(target=tick, name="gpubudget-progress", daemon=True)
-        thread.start()
         try:
-            yield
+            with in_background("progress", tick):
+                yield
         finally:
-            done.set()
-            thread.join()
             os.close(terminal)
