@@ -59,6 +59,14 @@ def test_unchanged_code_passes_and_a_fifth_more_fails():
     assert rates(12, 300)["fail"] >= 285
 
 
+@pytest.mark.parametrize(
+    ("first_ms", "later_ms", "verdict"), [(11.2, 10, "pass"), (11.2, 11.2, "fail"), (13, 1, "fail")]
+)
+def test_a_close_call_has_to_last_for_both_looks(first_ms, later_ms, verdict):
+    times_ms = iter([first_ms] * (1 + timing.RUNS) + [later_ms] * timing.RUNS)
+    assert judge(lambda: run(next(times_ms)), record()).verdict == verdict
+
+
 def test_noise_is_inconclusive_and_says_what_could_have_been_seen():
     chance = random.Random(1)
     check = judge(sitting(chance, 13, spread=0.4), record(sitting(chance, 10, spread=0.2)))

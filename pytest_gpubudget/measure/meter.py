@@ -115,8 +115,7 @@ class Meter:
                 recording.read_peaks()
             self.backend.reset_peaks()
             self._host.reset_peak()
-        self._open.append(Recording(name, self.backend, self._host))
-        self._open[-1].start_timing(self.with_reference)
+        self._open.append(Recording(name, self.backend, self._host, self.with_reference))
         return self._open[-1]
 
     def begin_step(self, recording: Recording) -> None:

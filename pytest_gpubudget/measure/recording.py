@@ -21,7 +21,9 @@ _RISING_STEPS = 3
 class Recording:
     """Times steps, and follows the peaks until `close_window`. Without `host` it only times."""
 
-    def __init__(self, name: str, backend: Backend, host: HostMemory | None) -> None:
+    def __init__(
+        self, name: str, backend: Backend, host: HostMemory | None, with_reference: bool
+    ) -> None:
         self.name = name
         self.items: float | None = None
         self.losses: list[float] = []
@@ -43,7 +45,7 @@ class Recording:
         self._work: Work | None = None
         self._host_bytes: int | None = None
         self._cpu_s, self._opened = _cpu_s(), clock.now()
-        self.start_timing(with_reference=False)
+        self.start_timing(with_reference)
 
     def start_timing(self, with_reference: bool) -> None:
         """Only the steps from here on go into the run."""

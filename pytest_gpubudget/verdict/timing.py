@@ -98,7 +98,10 @@ class _Evidence:
         if len(self.samples.fresh) not in LOOKS or disturbance(self.samples.runs):
             return False
         seen = self.test(self.least)
-        return seen.change >= slowdown and seen.p < ALPHA_PER_LOOK
+        # A neighbour can mislead the reference for seconds on end, so a close call waits.
+        is_last = len(self.samples.fresh) == LOOKS[-1]
+        change = seen.change if is_last else seen.interval[0]
+        return change >= slowdown and seen.p < ALPHA_PER_LOOK
 
     def needs_run(self, slowdown: float) -> bool:
         """Stopping between the looks can only clear a test, so it adds no false alarms."""
