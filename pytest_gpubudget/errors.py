@@ -19,3 +19,7 @@ class RunError(GpuBudgetError):
 
 class NoSuchTest(RunError):
     """A fresh process collected no test with the id that was asked for."""
+
+
+class CannotPredict(GpuBudgetError):
+    """The test needs a real GPU, or real values, at the line that the message names."""

@@ -48,6 +48,24 @@ class Peaks:
 
 
 @dataclass(frozen=True)
+class Prediction:
+    """What predicted peaks are for, and how far they can be trusted."""
+
+    gpu: str
+    gpu_memory_bytes: int
+    #: Assumed; it is part of the process's peak.
+    context_bytes: int
+    #: Whether the reserved peak and the context fit the card.
+    fits: bool | None = None
+    #: How often the allocator had to empty its cache to make room.
+    allocator_retries: int = 0
+    #: What the test used whose memory on CUDA cannot be derived.
+    not_derived: tuple[str, ...] = ()
+    #: Prediction over real peak, less one, as seen on published peaks; None where none apply.
+    error_range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
 class Memory(Peaks):
     """The peaks of one measurement, and what is known about them."""
 
@@ -63,6 +81,7 @@ class Memory(Peaks):
     fixture_bytes: dict[str, int] = field(default_factory=dict)
     #: The part of the peaks that earlier tests added to shared fixtures.
     inherited_bytes: int = 0
+    prediction: Prediction | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +126,8 @@ class Run:
     #: What the GPU reported that makes times untrustworthy.
     disturbance: str | None = None
     threads: int = 1
+    #: Its steps ran CUDA's choice of kernels, so their time says nothing about a plain step.
+    was_predicting: bool = False
 
     @property
     def is_clear(self) -> bool:
@@ -156,6 +177,8 @@ class Measurement:
     #: The sum of all steps, warm-up included.
     total_s: float = 0.0
     items: float | None = None
+    #: What a search for the largest batch found. Its peak is that batch's, and has no baseline.
+    largest_batch: int | None = None
 
     @property
     def items_per_s(self) -> float | None:

@@ -11,6 +11,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from pytest_gpubudget import cards
+from pytest_gpubudget.cards import Card
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
 from pytest_gpubudget.measure.backend import backend_for, resolve_device
 from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
@@ -26,7 +28,8 @@ class Profiler:
     """Runs training under measurement.
 
     With `unmeasured`, it only runs the code, and calls that with the name of any figure that is
-    read. The plugin passes `meter`, to share it with the test's marker.
+    read. The plugin passes `meter`, to share it with the test's marker. In a script without a
+    GPU, `gpu` is the card to predict for.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class Profiler:
         *,
         meter: Meter | None = None,
         unmeasured: Callable[[str], NoReturn] | None = None,
+        gpu: str | Card | None = None,
     ) -> None:
         self.device = device if isinstance(device, torch.device) else resolve_device(device)
         #: Stored with the results: data size, notes.
@@ -42,7 +46,8 @@ class Profiler:
         #: Every measurement so far, by name.
         self.results: dict[str, Result] = {}
         self._unmeasured = unmeasured
-        self._meter = None if unmeasured else meter or Meter(backend_for(self.device))
+        card = cards.find(gpu) if isinstance(gpu, str) else gpu
+        self._meter = None if unmeasured else meter or Meter(backend_for(self.device, card))
         self._is_repeating = False
 
     def __call__(

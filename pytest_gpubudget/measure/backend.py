@@ -9,12 +9,15 @@ from typing import Protocol
 
 import torch
 
+from pytest_gpubudget.cards import Card
 from pytest_gpubudget.errors import SettingError
 from pytest_gpubudget.measure.cpu import CpuBackend
 from pytest_gpubudget.measure.cuda import CudaBackend
+from pytest_gpubudget.measure.predicted import PredictedBackend
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.work import WorkCounter
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
+from pytest_gpubudget.predict.placement import NAMED
 
 
 class Backend(Protocol):
@@ -35,6 +38,9 @@ class Backend(Protocol):
 
     def live_bytes(self) -> int: ...
 
+    def release(self) -> None:
+        """Gives back garbage, caches and workspaces, as before a test."""
+
     def describe(self, peaks: Peaks) -> Memory:
         """The peaks, with their source and the reason for each that is missing."""
 
@@ -50,8 +56,13 @@ class Backend(Protocol):
     def status(self) -> GpuStatus | None: ...
 
 
-def backend_for(device: torch.device) -> Backend:
-    return CudaBackend(device) if device.type == "cuda" else CpuBackend()
+def backend_for(
+    device: torch.device, card: Card | None = None, may_name_it: bool = True
+) -> Backend:
+    """Without a GPU, it predicts for `card` if there is one."""
+    if device.type == "cuda":
+        return CudaBackend(device)
+    return CpuBackend() if card is None else PredictedBackend(card, may_name_it)
 
 
 def resolve_device(name: str) -> torch.device:
@@ -60,10 +71,10 @@ def resolve_device(name: str) -> torch.device:
     if match is None:
         raise SettingError(f"expected auto, cpu, cuda or cuda:N, got {name!r}")
     if match[0] == "cpu":
-        return torch.device("cpu")
+        return NAMED
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if match[0] == "auto":
-        return torch.device("cuda", 0) if count else torch.device("cpu")
+        return torch.device("cuda", 0) if count else NAMED
     index = int(match[1] or 0)
     if index < count:
         return torch.device("cuda", index)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_gpubudget.measure.patching import patched
+from pytest_gpubudget.patching import patched
 
 #: Whether this torch compiles under a mode that asks for it.
 COMPILES_UNDER_MODE = hasattr(TorchDispatchMode, "ignore_compile_internals")

@@ -13,10 +13,11 @@ import psutil
 import torch
 
 from pytest_gpubudget.measure.nvml import Card
-from pytest_gpubudget.measure.patching import patched
-from pytest_gpubudget.measure.tensors import Block, Holding
+from pytest_gpubudget.patching import patched
+from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
 from pytest_gpubudget.runs.channel import SESSION_VARIABLE
+from pytest_gpubudget.storages import Block
 
 # Every public way to reset the peaks ends in one of these, looked up at the time of the call.
 _RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
@@ -111,6 +112,9 @@ class CudaBackend:
 
     def live_bytes(self) -> int:
         return self._read("current")[0] - self._foreign[0]
+
+    def release(self) -> None:
+        release_memory(self.device)
 
     def describe(self, peaks: Peaks) -> Memory:
         allocated, reserved = peaks.peak_allocated_bytes, peaks.peak_reserved_bytes

@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 import statistics
 import sys
-import sysconfig
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from pytest_gpubudget.frames import is_users, place
 from pytest_gpubudget.measure.flops import Formula, formula_for
 from pytest_gpubudget.model import COUNTERS, Count, Work
 
@@ -29,11 +28,6 @@ _SYNCS = {
 _NO_TRAFFIC = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "set_"}
 # These read only as much of their first argument as they return.
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "take"}
-_LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    *(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))),
-    "<",
-)
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 
 #: Operator, file and line.
@@ -70,7 +64,7 @@ class WorkCounter:
 
     def count(self, operator: Operator, args: Any, result: Any) -> None:
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and not _is_users(file := frame.f_code.co_filename):
+        while frame is not None and not is_users(file := frame.f_code.co_filename):
             if operator.syncs and file.startswith(_OPTIMIZERS):
                 return  # An optimizer reads its step count, which stays on the host.
             frame = frame.f_back
@@ -100,12 +94,6 @@ def _size(values: Iterable[Any]) -> int:
         elif type(value) in (list, tuple):
             total += _size(value)
     return total
-
-
-@cache
-def _is_users(file: str) -> bool:
-    is_installed = "site-packages" in file or "dist-packages" in file or "torchinductor" in file
-    return not (is_installed or file.startswith(_LIBRARIES))
 
 
 class StepCounts:
@@ -167,12 +155,7 @@ class StepCounts:
 
 def _line(site: Site) -> str:
     _, file, line = site
-    if not file:
-        return "in a library"
-    with suppress(OSError, ValueError):
-        if not (relative := os.path.relpath(file)).startswith(".."):
-            return f"{relative}:{line}"
-    return f"{os.path.basename(file)}:{line}"
+    return place(file, line) if file else "in a library"
 
 
 def _graphs_compiled() -> int:

@@ -13,7 +13,8 @@ import pytest
 from pytest_gpubudget.units import format_size
 
 if TYPE_CHECKING:
-    from pytest_gpubudget.measure.tensors import Block, Holding
+    from pytest_gpubudget.measure.tensors import Holding
+    from pytest_gpubudget.storages import Block
 
 
 @dataclass

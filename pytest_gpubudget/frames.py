@@ -1,0 +1,50 @@
+"""Telling the user's code from that of libraries."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from types import FrameType
+
+import torch
+
+OWN = os.path.dirname(__file__) + os.sep
+TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(OWN, TORCH, "<"),
+)
+
+
+@cache
+def is_users(file: str) -> bool:
+    is_installed = "site-packages" in file or "dist-packages" in file or "torchinductor" in file
+    return not (is_installed or file.startswith(_LIBRARIES))
+
+
+def caller(skipping: tuple[str, ...]) -> str:
+    """The file of the innermost frame whose path starts with none of these."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(skipping):
+        frame = frame.f_back
+    return frame.f_code.co_filename if frame else "<unknown>"
+
+
+def place(file: str, line: int) -> str:
+    with suppress(OSError, ValueError):
+        if not (relative := os.path.relpath(file)).startswith(".."):
+            return f"{relative}:{line}"
+    return f"{os.path.basename(file)}:{line}"
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """`train.py:52: the source`, for the innermost frame that is the user's. Outermost first."""
+    import linecache
+
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    file, line = ([each for each in places if is_users(each[0])] or places)[-1]
+    return f"{place(file, line)}: {linecache.getline(file, line).strip()}"

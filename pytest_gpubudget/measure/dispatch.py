@@ -1,0 +1,127 @@
+"""Seeing every operator, through a dispatch mode: what the two back ends on a CPU share."""
+
+from __future__ import annotations
+
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from pytest_gpubudget.measure import compiled, work
+from pytest_gpubudget.measure.tensors import Holding
+from pytest_gpubudget.model import GpuStatus
+from pytest_gpubudget.modes import pushed
+from pytest_gpubudget.patching import in_new_threads, patched
+from pytest_gpubudget.predict.operators import PLAIN, are_ordinary, in_parts, is_composite
+
+__tracebackhide__ = True
+
+#: By the operator's id, as its own hash is too slow. The entry keeps the id taken.
+_WORK: dict[int, tuple[Any, work.Operator | None]] = {}
+
+
+class _Mode(TorchDispatchMode):
+    """Has no state of its own, as a thread that got it may outlive the test that started it."""
+
+    supports_higher_order_operators = True
+    backend: DispatchBackend | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        backend = _Mode.backend
+        if backend is None:
+            return func(*args, **kwargs)
+        parts = backend.parts_of(func)
+        if parts is not None and all(kind in PLAIN for kind in types) and are_ordinary(args):
+            with pushed(self):
+                return parts(*args, **kwargs)
+        backend.operators += 1
+        result = backend.run(func, args, kwargs)
+        _, operator = _WORK.get(id(func)) or _WORK.setdefault(id(func), (func, work.describe(func)))
+        if operator is not None:
+            backend.work.count(operator, args, result)
+        return result
+
+
+class DispatchBackend(ABC):
+    device = torch.device("cpu")
+    slows_steps = True
+
+    def __init__(self) -> None:
+        self.operators = 0
+        self.work = work.WorkCounter(compiled.COMPILES_UNDER_MODE)
+        self._mode = _Mode()  # type: ignore[no-untyped-call]
+        self._hooks = ExitStack()
+        self._fixture_bytes: dict[str, int] = {}
+
+    @abstractmethod
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs one operator, and accounts for its memory."""
+
+    @abstractmethod
+    def _begin(self, holdings: Sequence[Holding]) -> dict[str, int]:
+        """Starts afresh, with what the fixtures hold. Returns that, by fixture."""
+
+    @abstractmethod
+    def _end(self) -> None: ...
+
+    @abstractmethod
+    def _see_buffer(self, buffer: torch.Tensor) -> None:
+        """Compiled code has allocated this."""
+
+    def parts_of(self, func: Any) -> Callable[..., Any] | None:
+        """How to run an operator so that the operators it is made of are seen."""
+        return partial(in_parts, func) if is_composite(func) else None
+
+    @contextmanager
+    def tracking(self, holdings: Sequence[Holding]) -> Iterator[None]:
+        # Restarts the collector's counts, so that earlier tests do not decide when it runs.
+        gc.collect(1)
+        self.work = work.WorkCounter(compiled.COMPILES_UNDER_MODE)
+        self._fixture_bytes = self._begin(holdings)
+        del holdings
+        try:
+            self._install()
+            yield
+        finally:
+            self._hooks.close()
+            self._end()
+
+    def _install(self) -> None:
+        self._hooks.enter_context(compiled.reporting_buffers(self._see_buffer))
+        self._hooks.enter_context(patched(_Mode, "backend", self))
+        self._hooks.enter_context(in_new_threads(lambda: pushed(_Mode())))  # type: ignore[no-untyped-call]
+        self._hooks.enter_context(self._mode)
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        if _get_current_dispatch_mode() is not self._mode:  # The user's own mode lies on top.
+            yield
+            return
+        self._hooks.close()
+        try:
+            yield
+        finally:
+            self._install()
+
+    def counter(self) -> work.WorkCounter | None:
+        return self.work
+
+    def status(self) -> GpuStatus | None:
+        return None
+
+
+def on_other_devices(kinds: set[str]) -> str | None:
+    others = " and ".join(sorted(kinds))
+    return f"the test has tensors on {others}, and only the CPU's were counted" if others else None

@@ -1,0 +1,72 @@
+"""Reading torch's operators: their arguments by name, and the tensors among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: Tensors whose operators are torch's own.
+PLAIN = (Tensor, torch.nn.Parameter)
+#: Autograd does these in place, unless a dispatch mode is on.
+IN_PLACE_IN_BACKWARD = {"add", "index_add", "index_put", "scatter", "scatter_add"}
+
+_PARAMETERS: dict[int, tuple[Any, dict[str, Any]]] = {}
+_COMPOSITE: dict[int, tuple[Any, bool]] = {}
+
+
+def by_name(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """With the defaults, which the dispatcher leaves out."""
+    if id(func) not in _PARAMETERS:  # An operator's own hash is slow. The entry keeps its id taken.
+        _PARAMETERS[id(func)] = func, {a.name: a.default_value for a in func._schema.arguments}
+    defaults = _PARAMETERS[id(func)][1]
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and type(value[0]) is not int:
+            found += tensors_in(value)
+    return found
+
+
+def is_composite(func: Any) -> bool:
+    """Made of other operators. Under inference_mode it arrives whole, hiding its temporaries."""
+    if id(func) not in _COMPOSITE:
+        composite = False
+        if isinstance(func, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(func.name()):
+            implicit, *own = (
+                torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+                for key in ("CompositeImplicitAutograd", "CPU", "CUDA", "CompositeExplicitAutograd")
+            )
+            composite = implicit and not any(own)
+        _COMPOSITE[id(func)] = func, composite
+    return _COMPOSITE[id(func)][1]
+
+
+def in_parts(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite operator as torch itself would."""
+    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def are_ordinary(values: Iterable[Any]) -> bool:
+    """Other kinds of tensor may have a kernel of their own for a composite operator."""
+    return all(
+        type(value) in PLAIN
+        and value.layout is torch.strided
+        and not value.is_nested
+        and not value.is_quantized
+        for value in values
+        if isinstance(value, Tensor)
+    )
+
+
+def find(name: str) -> Any:
+    """`aten`'s operator of this name, as in "sum.dim_IntList"; None if this torch lacks it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)

@@ -1,0 +1,65 @@
+"""Which memory would be on the card. It is the same CPU memory either way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from pytest_gpubudget.predict.operators import PLAIN
+from pytest_gpubudget.storages import blocks_of
+
+_MARK = "_gpubudget_placed"
+_ORDER = itertools.count(1)
+
+#: What keeps an allocation alive, which is a storage as a rule, and its bytes.
+Owned = tuple[Any, int]
+
+
+class Places(Protocol):
+    #: Whether it sees operators, and so places their results by itself.
+    follows_operators: bool
+
+    def has(self, owner: object) -> bool: ...
+
+    def put(self, memory: Iterable[Owned]) -> None: ...
+
+    def take_off(self, memory: Iterable[Owned]) -> None: ...
+
+
+class Marks:
+    """Places that last as long as the memory does, for what is made outside a measurement."""
+
+    follows_operators = False
+
+    def has(self, owner: object) -> bool:
+        return hasattr(owner, _MARK)
+
+    def put(self, memory: Iterable[Owned]) -> None:
+        for owner, _ in memory:
+            vars(owner).setdefault(_MARK, next(_ORDER))
+
+    def take_off(self, memory: Iterable[Owned]) -> None:
+        for owner, _ in memory:
+            vars(owner).pop(_MARK, None)
+
+    def order(self, owner: object) -> int:
+        """When it was put there; 0 if it never was."""
+        return getattr(owner, _MARK, 0)
+
+
+MARKS = Marks()
+
+
+def memory_of(tensor: Tensor) -> list[Owned]:
+    """Its memory on the CPU. Call it with torch functions disabled."""
+    if type(tensor) in PLAIN and tensor.is_cpu and torch._C._has_storage(tensor):
+        try:
+            storage = tensor.untyped_storage()
+        except NotImplementedError:  # One of torch.func's wrappers.
+            return []
+        return [] if tensor._is_zerotensor() else [(storage, storage.nbytes())]
+    return [(b.owner, b.size_bytes) for b in blocks_of(tensor) if b.device.type == "cpu"]

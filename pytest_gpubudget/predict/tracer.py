@@ -1,0 +1,291 @@
+"""Follows operators on the CPU, and makes of the allocator model the requests that CUDA would."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytest_gpubudget.cards import Card
+from pytest_gpubudget.predict import autocast, kernels, tuning
+from pytest_gpubudget.predict.allocator import Allocator, Block
+from pytest_gpubudget.predict.composites import widening
+from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, by_name, tensors_in
+from pytest_gpubudget.predict.placement import CALL
+from pytest_gpubudget.predict.places import MARKS, Owned, memory_of
+
+__tracebackhide__ = True
+
+#: These take tensors from both sides. Any other operator needs all of its tensors on one.
+_CROSSING = {
+    *("copy_", "_foreach_copy_", "set_", "resize_as_", "is_same_size", "is_set_to"),
+    *("_pack_padded_sequence", "_has_compatible_shallow_copy_type"),
+}
+#: Their second argument, the indices, may stay on the host.
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
+#: A weight that goes into one of these is being used, not built.
+_LAYERS = {
+    *("mm", "addmm", "bmm", "mv", "addmv", "convolution", "embedding", "_embedding_bag"),
+    *("_embedding_bag_forward_only", "mkldnn_rnn_layer", "native_layer_norm", "native_batch_norm"),
+}
+_NO_PLAN = kernels.Plan()
+_UNUSUAL = "sparse, nested and subclass tensors"
+
+
+class _Operator(NamedTuple):
+    #: Kept so that its id stays taken.
+    func: Any
+    run: Callable[..., Any]
+    name: str
+    is_view: bool
+    rule: kernels.Rule | None
+
+
+_OPERATORS: dict[int, _Operator] = {}
+
+
+def _describe(func: Any) -> _Operator:
+    is_aten = isinstance(func, torch._ops.OpOverload)
+    name = func.overloadpacket.__name__ if is_aten else ""
+    operator = _Operator(
+        func, widening(func) or func, name, is_aten and func.is_view, kernels.rule_for(func)
+    )
+    return _OPERATORS.setdefault(id(func), operator)
+
+
+class _Entry(weakref.ref[Any]):
+    """A storage on the device."""
+
+    __slots__ = ("block", "is_inferred", "key", "size_bytes")
+    key: int
+    #: On the CPU, to notice a resize.
+    size_bytes: int
+    block: Block | None
+    #: Nothing put it there: it was needed there.
+    is_inferred: bool
+
+
+class _Stream(threading.local):
+    number = 0
+
+
+STREAM = _Stream()
+
+
+class Tracer:
+    follows_operators = True
+    #: Of the test that is running, for code that asks the redirected device about its memory.
+    current: Tracer | None = None
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        settings = tuning.from_environment(os.environ)
+        self.allocator = Allocator(settings)
+        self.tune(settings)
+        #: The peaks that the user's code reads and resets.
+        self.users_mark = self.allocator.watermark()
+        #: Operators whose memory is not derived.
+        self.not_derived: set[str] = set()
+        self.other_devices: set[str] = set()
+        self._workspace_bytes = tuning.cublas_workspace_bytes(card, os.environ)
+        self._workspaces: dict[tuple[str, int], Block] = {}
+        self._entries: dict[int, _Entry] = {}
+        #: Storages die at any moment, so the allocator hears of it at the next operator.
+        self._freed: deque[_Entry] = deque()
+        #: A result, and the input whose block it takes over if that is gone by then.
+        self._undecided: tuple[_Entry, _Entry] | None = None
+        self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        #: Until a model is moved, one that is used without having been moved is on the device.
+        self._saw_a_model_moved = False
+        self._lock = threading.RLock()
+
+    def tune(self, settings: tuning.Tuning) -> None:
+        total = self.card.memory_bytes
+        self.allocator.tuning = settings
+        self.allocator.capacity = min(total - self.card.context_bytes, settings.share * total)
+
+    def has(self, owner: object) -> bool:
+        return id(owner) in self._entries or MARKS.has(owner)
+
+    def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
+        with torch._C.DisableTorchFunction():
+            if any(self.has(owner) for tensor in tensors for owner, _ in memory_of(tensor)):
+                return True
+            is_training = any(tensor.requires_grad for tensor in tensors)
+            return is_training and not self._saw_a_model_moved
+
+    def put(self, memory: Iterable[Owned], is_inferred: bool = False) -> None:
+        with self._lock:
+            self.settle()
+            for owner, size in memory:
+                self._enter(owner, size, size, is_inferred and not MARKS.has(owner))
+
+    def take_off(self, memory: Iterable[Owned]) -> None:
+        for owner, size in memory:
+            MARKS.take_off([(owner, size)])
+            self._saw_a_model_moved = True
+            if entry := self._entries.get(id(owner)):
+                self._release(entry)
+
+    def memory(self) -> list[Owned]:
+        """All that is on the device."""
+        found = [(entry(), entry.size_bytes) for entry in list(self._entries.values())]
+        return [(owner, size) for owner, size in found if owner is not None]
+
+    def share_with_a_stream(self, tensor: Tensor) -> None:
+        for owner, _ in memory_of(tensor):
+            if (entry := self._entries.get(id(owner))) and entry.block:
+                entry.block.is_shared = True
+
+    def settle(self) -> Allocator:
+        """Brings the allocator up to date."""
+        with self._lock:
+            if self._undecided is not None:
+                (result, source), self._undecided = self._undecided, None
+                if source() is None:
+                    result.block, source.block = source.block, None
+                else:
+                    result.block = self._allocate(result.size_bytes)
+            while self._freed:
+                self._free(self._freed.popleft().block)
+        return self.allocator
+
+    def release_workspaces(self) -> None:
+        while self._workspaces:
+            self._free(self._workspaces.popitem()[1])
+
+    def close(self) -> None:
+        self.settle()
+        self._entries.clear()
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        operator = _OPERATORS.get(id(func)) or _describe(func)
+        with torch._C.DisableTorchFunction():
+            inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+            memory = [memory_of(tensor) for tensor in inputs]
+            with self._lock:
+                self.settle()
+                on_device = self._place_inputs(operator, args, inputs, memory)
+            result = operator.run(*args, **kwargs)
+            results = result if isinstance(result, tuple | list) else (result,)
+            for tensor in tensors_in(results):
+                if not (tensor.is_cpu or tensor.is_meta):
+                    self.other_devices.add(tensor.device.type)
+            if on_device and not operator.is_view:
+                plan = self._plan(operator, args, kwargs, inputs, results)
+                with self._lock:
+                    self._carry_out(plan, operator, results, memory)
+        return result
+
+    def _place_inputs(
+        self, operator: _Operator, args: Any, inputs: list[Tensor], memory: list[list[Owned]]
+    ) -> bool:
+        """Whether the operator runs on the device, where its inputs then have to be."""
+        on_device = False
+        for tensor, parts in zip(inputs, memory, strict=True):
+            is_weight = type(tensor) is torch.nn.Parameter
+            for owner, size in parts:
+                if self.has(owner):
+                    on_device, entry = True, self._enter(owner, size, size, False)
+                    self._saw_a_model_moved |= is_weight and not entry.is_inferred
+                elif self._uses_unmoved_weight(operator, tensor, owner):
+                    on_device = True
+        if CALL.on_device is not None:
+            return CALL.on_device
+        if not inputs:  # Such as a buffer that a function or its derivative makes for itself.
+            return self.would_run_there(tensors_in(CALL.args))
+        if operator.name in _CROSSING:
+            return on_device and operator.name != "_pack_padded_sequence"
+        if on_device and not operator.is_view:
+            indices = tensors_in(args[1:2]) if operator.name in _INDEXING else ()
+            for tensor, parts in zip(inputs, memory, strict=True):
+                # A number on the host can go into any operator.
+                is_number = not tensor.dim() and not tensor.requires_grad
+                if not is_number and not any(tensor is index for index in indices):
+                    for owner, size in parts:
+                        self._enter(owner, size, size, True)
+        return on_device
+
+    def _uses_unmoved_weight(self, operator: _Operator, tensor: Tensor, owner: object) -> bool:
+        if self._saw_a_model_moved:
+            return False
+        if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
+            self._weights[id(owner)] = owner
+        if operator.is_view or id(owner) not in self._weights:
+            return False
+        is_training = tensor.requires_grad and torch.is_grad_enabled()
+        return is_training or operator.name in _LAYERS or autocast.is_casting()
+
+    def _plan(
+        self, operator: _Operator, args: Any, kwargs: Any, inputs: list[Tensor], results: Any
+    ) -> kernels.Plan:
+        if any(map(_is_unusual, inputs)):
+            return kernels.Plan(not_derived=_UNUSUAL)
+        if operator.rule is None:
+            return _NO_PLAN
+        given = by_name(operator.func, args, kwargs) if operator.name else {}
+        return operator.rule(given, results, self.card)
+
+    def _carry_out(
+        self, plan: kernels.Plan, operator: _Operator, results: Any, inputs: list[list[Owned]]
+    ) -> None:
+        if plan.not_derived:
+            self.not_derived.add(plan.not_derived)
+        scratch = [self._allocate(size) for size in plan.before]
+        taken = {id(owner) for parts in inputs for owner, _ in parts}
+        in_backward = torch._C._current_graph_task_id() != -1
+        source = None
+        if in_backward and operator.name in IN_PLACE_IN_BACKWARD and len(inputs[0]) == 1:
+            source = self._entries.get(id(inputs[0][0][0]))
+        for position, value in list(enumerate(results))[:: -1 if plan.last_result_first else 1]:
+            for owner, size in (m for tensor in tensors_in((value,)) for m in memory_of(tensor)):
+                is_new = id(owner) not in taken
+                if is_new and source is not None and source.size_bytes == size:
+                    self._undecided = self._enter(owner, size, 0, False), source
+                elif is_new or id(owner) in self._entries:
+                    self._enter(owner, size, plan.sizes.get(position, size), False)
+        scratch += [self._allocate(size) for size in plan.after]
+        if plan.uses_cublas:
+            self._need_workspace(in_backward)
+        for block in reversed(scratch):
+            self._free(block)
+
+    def _need_workspace(self, in_backward: bool) -> None:
+        """One for each thread and stream. On a GPU, backward has a thread of its own."""
+        is_main = threading.current_thread() is threading.main_thread()
+        key = ("backward" if in_backward else "main" if is_main else "other", STREAM.number)
+        if key not in self._workspaces and (block := self._allocate(self._workspace_bytes)):
+            self._workspaces[key] = block
+
+    def _enter(self, owner: object, size: int, on_cuda: int, is_inferred: bool) -> _Entry:
+        entry = self._entries.get(id(owner))
+        if entry is None:
+            entry = self._entries[id(owner)] = _Entry(owner, self._release)
+            entry.key, entry.size_bytes, entry.is_inferred = id(owner), size, is_inferred
+            entry.block = self._allocate(on_cuda)
+        elif entry.size_bytes != size:
+            old, entry.block, entry.size_bytes = entry.block, self._allocate(on_cuda), size
+            self._free(old)
+        return entry
+
+    def _release(self, entry: Any) -> None:
+        if self._entries.pop(entry.key, None) is not None:
+            self._freed.append(entry)
+
+    def _allocate(self, size: int) -> Block | None:
+        return self.allocator.allocate(size, STREAM.number) if size else None
+
+    def _free(self, block: Block | None) -> None:
+        if block is not None:
+            self.allocator.free(block)
+
+
+def _is_unusual(tensor: Tensor) -> bool:
+    has_own_operators = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return has_own_operators or tensor.layout is not torch.strided or tensor.is_nested
