@@ -43,20 +43,26 @@ def _selfcheck(device_name: str, output: Path) -> int:
         device = resolve_device(device_name)
     except SettingError as error:
         return _error(f"{error}. Nothing was checked; --device cpu checks the CPU back end.")
-    readings = selfcheck.run(device)
+    readings, card = selfcheck.run(device), selfcheck.card_of(device).name
     saved = {
         "schema": 1,
         "date": document.now(),
         "environment": environment.describe(device),
+        "predicted_for": card,
         "readings": [asdict(reading) | {"verdict": reading.verdict} for reading in readings],
     }
     rows = [
-        (r.name, _figure(r.expected), _figure(r.measured), r.unit, r.verdict, r.error or r.hidden)
+        (
+            *(r.name, _figure(r.expected), _figure(r.measured), _figure(r.predicted)),
+            f"{r.predicted / r.measured - 1:+.2%}" if r.predicted and r.measured else "",
+            *(r.unit, r.verdict, r.error or r.hidden),
+        )
         for r in readings
     ]
     print(summary.device_line(saved), end="\n\n")
-    headers = ("reading", "expected", "measured", "unit", "verdict", "")
-    print(tabulate(rows, headers, colalign=("left", "right", "right"), disable_numparse=True))
+    headers = ("reading", "expected", "measured", f"predicted for {card}", "off by")
+    alignment = ("left", *["right"] * 4)
+    print(tabulate(rows, (*headers, "unit", "verdict", ""), colalign=alignment, disable_numparse=True))
     try:
         write_atomically(output, document.render(saved).encode())
     except OSError as error:

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,20 @@ import psutil
 import torch
 
 from pytest_gpubudget import __version__
+from pytest_gpubudget.cards import Card
+from pytest_gpubudget.predict.placement import Placer
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
 
 
-def describe(device: torch.device) -> dict[str, Any]:
+def describe(device: torch.device, predicted: Card | None = None) -> dict[str, Any]:
     """The report's `environment`. The keys hold no host name, frequency or torch version."""
     cpu, cores = _cpu_model(), _usable_cores()
     hardware = f"{platform.system()} {cpu} {cores} cores"
     card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return {
+    if Placer.redirects:  # It costs time in every step.
+        hardware += " redirected"
+    described = {
         "device": str(device),
         "source": "measured" if card else "cpu",
         "gpu": card.name if card else None,
@@ -42,8 +47,17 @@ def describe(device: torch.device) -> dict[str, Any]:
             name: os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ
         },
     }
+    if card or predicted is None:
+        return described
+    return described | {
+        "source": "predicted",
+        "gpu": predicted.name,
+        "gpu_memory_bytes": predicted.memory_bytes,
+        "memory_key": _slug(f"predicted {predicted.name}"),
+    }
 
 
+@cache
 def _cpu_model() -> str:
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]

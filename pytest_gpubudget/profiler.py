@@ -18,8 +18,11 @@ from pytest_gpubudget.measure.backend import backend_for, resolve_device
 from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, Repeater, as_loss
+from pytest_gpubudget.measure.search import Search
 from pytest_gpubudget.measure.tensors import Holding, reachable
+from pytest_gpubudget.predict.placement import NAMED, for_the_user
 from pytest_gpubudget.result import Result
+from pytest_gpubudget.settings import parse_keywords
 
 T = TypeVar("T")
 
@@ -40,14 +43,15 @@ class Profiler:
         unmeasured: Callable[[str], NoReturn] | None = None,
         gpu: str | Card | None = None,
     ) -> None:
-        self.device = device if isinstance(device, torch.device) else resolve_device(device)
+        actual = device if isinstance(device, torch.device) else resolve_device(device)
+        self.device = for_the_user(NAMED if actual == NAMED else actual)
         #: Stored with the results: data size, notes.
         self.extra_info: dict[str, Any] = {}
         #: Every measurement so far, by name.
         self.results: dict[str, Result] = {}
         self._unmeasured = unmeasured
         card = cards.find(gpu) if isinstance(gpu, str) else gpu
-        self._meter = None if unmeasured else meter or Meter(backend_for(self.device, card))
+        self._meter = None if unmeasured else meter or Meter(backend_for(actual, card))
         self._is_repeating = False
 
     def __call__(
@@ -124,6 +128,36 @@ class Profiler:
             self._meter.begin_step(recording)
             yield result
             self._meter.end_step(recording)
+
+    def largest_batch(
+        self,
+        build_step: Callable[[int], Callable[[], object]],
+        *,
+        mb: float | str | None = None,
+        limit: int = 2**20,
+        name: str | None = None,
+    ) -> int:
+        """The largest batch size, up to `limit`, that stays within the budget and fits the card.
+
+        `build_step(size)` builds and returns a step. The budget is `mb`, or else the marker's.
+        If not even one sample fits, the answer is 0.
+        """
+        __tracebackhide__ = True
+        if not callable(build_step):
+            kind = type(build_step).__name__
+            raise SettingError(f"largest_batch needs a function of the batch size, got a {kind}")
+        _check_count("limit", limit, least=1)
+        own_budget = parse_keywords({"mb": mb})["budget_bytes"]
+        if (meter := self._meter) is not None and meter.is_measuring:
+            raise GpuBudgetError("largest_batch cannot run inside another measurement")
+        result = self._new_result(name or "largest_batch", None)
+        if meter is None:
+            return result.largest_batch or 0  # Reading it says that nothing is measured.
+        with meter.active(lambda: [Holding("build_step", reachable([build_step]), [])]):
+            budget, metric = own_budget or meter.settings.budget_bytes, meter.settings.metric
+            search = Search(meter, result.name, build_step, budget, metric)
+            result._measurement = search.run(limit)
+        return result.largest_batch or 0
 
     @contextmanager
     def _recording(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pytest_gpubudget.errors import GpuBudgetError
-from pytest_gpubudget.model import GpuStatus, Measurement, Source
+from pytest_gpubudget.model import GpuStatus, Measurement, Prediction, Source
 from pytest_gpubudget.units import MIB
 
 
@@ -44,6 +44,16 @@ class Result:
     def source(self) -> Source:
         """What kind of figure the peaks are."""
         return self._read("source").memory.source
+
+    @property
+    def prediction(self) -> Prediction | None:
+        """For predicted peaks: the card, whether the test fits it, and what was not derived."""
+        return self._read("prediction").memory.prediction
+
+    @property
+    def largest_batch(self) -> int | None:
+        """Of a search: the batch size that it found, which the other figures are for."""
+        return self._read("largest_batch").largest_batch
 
     @property
     def host_mb(self) -> float | None:
@@ -85,7 +95,8 @@ class Result:
     def __repr__(self) -> str:
         if self._measurement is None:
             return f"Result({self.name!r}, not measured)"
-        return f"Result({self.name!r}, peak_mb={self.peak_mb}, step_ms={self.step_ms})"
+        note = f" predicted for {self.prediction.gpu}" if self.prediction else ""
+        return f"Result({self.name!r}, peak_mb={self.peak_mb}{note}, step_ms={self.step_ms})"
 
 
 def _mib(size_bytes: int | None) -> float | None:

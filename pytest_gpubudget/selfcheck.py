@@ -6,14 +6,19 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 
 import torch
 
+from pytest_gpubudget import cards, trainings
+from pytest_gpubudget.cards import Card
 from pytest_gpubudget.measure.backend import backend_for
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.tensors import Holding, reachable
 from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.predict.placement import NAMED, Placer, placing
+from pytest_gpubudget.predict.places import MARKS
 from pytest_gpubudget.profiler import Profiler
 from pytest_gpubudget.units import MIB
 
@@ -28,35 +33,62 @@ class Reading:
     #: Why the driver hides this figure, or why the workload broke.
     hidden: str | None = None
     error: str | None = None
+    #: What a machine without a GPU would have said.
+    predicted: float | None = None
 
     @property
     def verdict(self) -> str:
-        if self.measured is None or self.expected is None:
+        if self.measured is None:
             return "unavailable" if self.hidden else "fail"
+        if self.expected is None:  # It is there to be held against the prediction.
+            return "shown"
         return "pass" if abs(self.measured - self.expected) <= self.tolerance else "fail"
 
 
 Workload = Callable[[torch.device], Iterator[Reading]]
 
+#: While a workload runs for a second time: the card that it is predicted for.
+_PREDICTING: ContextVar[Card | None] = ContextVar("predicting", default=None)
+
+
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return cards.find(cards.DEFAULT)
+    real = torch.cuda.get_device_properties(device)
+    return Card(real.name, real.total_memory, (real.major, real.minor), real.multi_processor_count)
+
 
 def run(device: torch.device) -> list[Reading]:
-    workloads: list[Workload] = [_one_tensor, _temporary, _neighbours, _adam]
+    predictable: list[Workload] = [_one_tensor, _temporary, _neighbours, _adam]
+    others: list[Workload] = [_sleep]
     if device.type == "cuda":
-        workloads += [_reset, _workspaces, _synchronisation, _nvml, _out_of_memory]
-    else:
-        workloads.append(_sleep)
+        predictable.append(_workspaces)
+        others = [_reset, _synchronisation, _nvml, _out_of_memory]
+    predictable += [_training(name) for name in trainings.NAMES]
     readings: list[Reading] = []
-    for workload in workloads:
+    for workload in (*predictable, *others):
         try:
-            readings.extend(workload(device))
+            found = list(workload(device))
+            predicted = _predicted(workload, card_of(device)) if workload in predictable else {}
+            readings += [replace(each, predicted=predicted.get(each.name)) for each in found]
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             readings.append(Reading(workload.__name__.strip("_"), "", None, None, error=cause))
     return readings
 
 
+def _predicted(workload: Workload, card: Card) -> dict[str, float | None]:
+    token = _PREDICTING.set(card)
+    try:
+        with placing(Placer(MARKS, may_name_it=True)):
+            return {each.name: each.measured for each in workload(NAMED) if each.unit == "bytes"}
+    finally:
+        _PREDICTING.reset(token)
+
+
 def _measure(device: torch.device, body: Callable[[], object], held: object = None) -> Measurement:
-    meter = Meter(backend_for(device), holdings=lambda: [Holding("held", reachable([held]), [])])
+    backend = backend_for(device, _PREDICTING.get())
+    meter = Meter(backend, holdings=lambda: [Holding("held", reachable([held]), [])])
     with meter.whole_test():
         body()
     return meter.measurements[0]
@@ -64,6 +96,17 @@ def _measure(device: torch.device, body: Callable[[], object], held: object = No
 
 def _peak(device: torch.device, body: Callable[[], object], held: object = None) -> int | None:
     return _measure(device, body, held).memory.peak_allocated_bytes
+
+
+def _training(name: str) -> Workload:
+    def workload(device: torch.device) -> Iterator[Reading]:
+        memory = _measure(device, lambda: trainings.train(name, device)).memory
+        yield Reading(f"{name}: allocated", "bytes", None, memory.peak_allocated_bytes)
+        if memory.source != "cpu":
+            yield Reading(f"{name}: reserved", "bytes", None, memory.peak_reserved_bytes)
+
+    workload.__name__ = name
+    return workload
 
 
 def _tensor(device: torch.device, mib: int) -> torch.Tensor:
@@ -74,7 +117,7 @@ def _tensor(device: torch.device, mib: int) -> torch.Tensor:
 def _one_tensor(device: torch.device) -> Iterator[Reading]:
     memory = _measure(device, lambda: _tensor(device, 64)).memory
     yield Reading("one tensor: allocated", "bytes", 64 * MIB, memory.peak_allocated_bytes)
-    if device.type == "cuda":
+    if memory.source != "cpu":
         # Expandable segments grow in pages of 20 MiB.
         yield Reading(
             "one tensor: reserved", "bytes", 64 * MIB, memory.peak_reserved_bytes, 20 * MIB

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from pytest_gpubudget import units
+from pytest_gpubudget import cards, units
+from pytest_gpubudget.cards import Card
 from pytest_gpubudget.errors import SettingError
 from pytest_gpubudget.model import Metric
 from pytest_gpubudget.units import MIB, Margin
@@ -28,6 +29,9 @@ class Settings:
     growth: Margin | None = DEFAULT_GROWTH
     work: float | None = 0.10
     rerun: bool = False
+    #: The card to predict for without a GPU; None judges plain CPU tensor bytes.
+    gpu: Card | None = None
+    fake: bool = False
 
 
 Parser = Callable[[object], Any]
@@ -71,6 +75,14 @@ def _flag(value: object) -> bool:
     return value
 
 
+def _card(value: object, own: Sequence[Card] = ()) -> Card | None:
+    if _is_none(value) or value is False:
+        return None
+    if not isinstance(value, str):
+        raise SettingError(f'expected the name of a card, such as "A100", got {value!r}')
+    return cards.find(value, own)
+
+
 _KEYWORDS: dict[str, tuple[str, Parser]] = {
     "mb": ("budget_bytes", _positive_or_none(units.parse_size)),
     "tolerance": ("tolerance", units.parse_margin),
@@ -81,25 +93,25 @@ _KEYWORDS: dict[str, tuple[str, Parser]] = {
     "growth": ("growth", _growth),
     "work": ("work", _work),
     "rerun": ("rerun", _flag),
+    "gpu": ("gpu", _card),
+    "fake": ("fake", lambda value: value is not None and _flag(value)),
 }
 
 # Names of the fixed interface whose feature does not exist. Turning one off is accepted, as
 # that is what happens; asking for one is an error, so that nobody believes it is checked.
-_UNSUPPORTED = {
-    "leaks": "leak detection",
-    "gpu": "predicting for a named card",
-    "fake": "running on tensors without data",
-}
+_UNSUPPORTED = {"leaks": "leak detection"}
 
 
-def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
+def parse_keywords(
+    keywords: Mapping[str, object], own_cards: Sequence[Card] = ()
+) -> dict[str, Any]:
     """The fields of `Settings` that these keywords set."""
     fields = {}
     for keyword, value in keywords.items():
         if keyword in _KEYWORDS:
             name, parse = _KEYWORDS[keyword]
             try:
-                fields[name] = parse(value)
+                fields[name] = _card(value, own_cards) if keyword == "gpu" else parse(value)
             except ValueError as error:
                 raise SettingError(f"{keyword}: {error}") from None
         elif keyword not in _UNSUPPORTED:

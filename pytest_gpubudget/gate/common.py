@@ -67,7 +67,9 @@ class Trial:
         ]
         #: The floor of the timing gate; None if times are not gated.
         self.slowdown = settings.slowdown if settings.rerun else None
-        if settings.slowdown is not None and not settings.rerun:
+        if settings.fake:
+            self.judgement.not_checked.append("time is not measured on tensors without data")
+        elif settings.slowdown is not None and not settings.rerun:
             self.judgement.not_checked.append("time is shown but not gated, as rerun is off")
         for measurement in measurements:
             self.judgement.add(
@@ -76,7 +78,7 @@ class Trial:
 
     def check_ceiling(self, applies: bool) -> None:
         ceiling_s = self.settings.step_s
-        if ceiling_s is None:
+        if ceiling_s is None or self.settings.fake:
             return
         if not applies:
             reason = "step_ms applies on a CPU only with --gpu-budget-device=cpu"
@@ -107,7 +109,7 @@ class Trial:
         self, measurements: Sequence[Measurement], revision: bool = False
     ) -> Sequence[Measurement]:
         """On a GPU, counting would change the peak, so it takes a run of its own."""
-        if self.settings.work is None or all(m.memory.source == "cpu" for m in measurements):
+        if self.settings.work is None or all(m.memory.source != "measured" for m in measurements):
             return measurements
         if not self.settings.rerun:
             self.judgement.not_checked.append("work is not counted on a GPU, as rerun is off")
@@ -121,6 +123,8 @@ class Trial:
 
     def compare(self, measurement: Measurement, baseline: MemoryBaseline | None) -> None:
         """The figures that are exact: memory and counters."""
+        if measurement.largest_batch is not None:
+            return
         self.judgement.add(memory.check_growth(measurement, self.settings, baseline, self.against))
         if self.settings.work is not None and measurement.work is not None and baseline is not None:
             self.judgement.add(

@@ -20,11 +20,18 @@ def key_for(kind: FileKind, environment: Mapping[str, Any], nodeid: str) -> Key:
 
 def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
     judgement, slowdown = trial.judgement, trial.slowdown
-    if (old := _load(trial, store, key_for("memory", environment, nodeid))) is not None:
+    key = key_for("memory", environment, nodeid)
+    if (old := _load(trial, store, key)) is not None:
         if old:
             judgement.measurements = trial.with_counters(judgement.measurements)
         for measurement in judgement.measurements:
             trial.compare(measurement, old.get(measurement.name))
+        if not old and (others := store.other_environments(key)):
+            note = f" (peaks from {', '.join(others)} are not comparable with {key.environment})"
+            judgement.checks = [
+                replace(c, message=c.message + note) if c.verdict == "no-baseline" else c
+                for c in judgement.checks
+            ]
 
     key = key_for("time", environment, nodeid)
     if slowdown is None or (times := _load(trial, store, key)) is None:
@@ -68,6 +75,8 @@ def update(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: s
 def _exact_baseline(
     trial: Trial, measurement: Measurement, old: MemoryBaseline | None
 ) -> MemoryBaseline | None:
+    if measurement.largest_batch is not None:
+        return None
     settings, torch = trial.settings, trial.against.torch
     new, result = memory.update(measurement, settings, old, torch)
     trial.judgement.add(result)

@@ -16,6 +16,7 @@ from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
 from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.settings import Settings
 
 DEFAULT_NAME = "default"
 
@@ -30,6 +31,7 @@ class Meter:
         self,
         backend: Backend,
         *,
+        settings: Settings | None = None,
         holdings: Callable[[], Sequence[Holding]] = list,
         exact_host: bool = False,
         tracks: bool = True,
@@ -39,6 +41,7 @@ class Meter:
         progress: Callable[[str], None] | None = None,
     ) -> None:
         self.backend = backend
+        self.settings = settings or Settings()
         self.measurements: list[Measurement] = []
         #: What was allocated when the measuring ended. An exception's frames still hold theirs.
         self.final_bytes: int | None = None
@@ -123,6 +126,11 @@ class Meter:
             self.turns.before_step(self.known_of(recording), index)
         recording.begin_step()
 
+    @property
+    def is_measuring(self) -> bool:
+        """Whether a measuring call is under way."""
+        return any(recording is not self._body for recording in self._open)
+
     def known_of(self, recording: Recording) -> Measurement | None:
         return self._known.get(recording.name)
 
@@ -136,6 +144,8 @@ class Meter:
         if recording in self._open:
             self._open.remove(recording)
             measurement = recording.finish(keep_steps=self.turns is not None)
+            if self.settings.fake:  # Nothing was computed.
+                measurement = replace(measurement, run=None, times_s=(), losses=())
             if known := self.known_of(recording):
                 measurement = replace(measurement, memory=known.memory, host=known.host)
             self.measurements.append(measurement)

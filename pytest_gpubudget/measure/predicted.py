@@ -22,7 +22,7 @@ from pytest_gpubudget.predict.tracer import Tracer
 
 #: Prediction over real peak, less one, on the published peaks whose operators are all derived.
 #: benchmarks/prediction.py fails if one of them falls outside.
-ERROR_RANGE = (-0.01, 0.01)
+ERROR_RANGE = (-0.001, 0.001)
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 

@@ -101,7 +101,9 @@ class Recording:
         gpu, run = self._backend.status(), None
         if steps := self.stopwatch.settled_steps(on_gpu=gpu is not None):
             run = run_of(steps, (self._backend.overhead_s() - self._overhead_s) / len(steps), gpu)
-            run = replace(run, step_s=self.plain_step_s or run.step_s)
+            was_predicting = self._memory.source == "predicted" and run.overhead_s > 0
+            step_s = self.plain_step_s or run.step_s
+            run = replace(run, step_s=step_s, was_predicting=was_predicting)
         return Measurement(
             name=self.name,
             memory=self._memory,

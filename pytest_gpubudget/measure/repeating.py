@@ -33,6 +33,12 @@ class Repeater:
     def until_stable(self, warmup: int) -> None:
         meter, recording = self._meter, self._recording
         window = max(WINDOW, warmup)
+        if meter.settings.fake:  # There is nothing to time.
+            while len(self._times_s) < window and (
+                recording.is_rising or len(self._times_s) < warmup
+            ):
+                self._step()
+            return
         recording.warmup = window + 1  # The first call without tracking may differ too.
         self._take(window)
         with meter.untracked(recording):

@@ -26,6 +26,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     marker.add_ini_to(parser)
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _redirect_if_asked(early_config)
+
+
+def _redirect_if_asked(config: pytest.Config) -> None:
+    if options.value_of(config, "gpubudget_redirect"):
+        from pytest_gpubudget.plugin.stand_ins import Redirect
+
+        Redirect.start(config)
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if "GPUBUDGET_WORKER" in os.environ:
@@ -38,6 +49,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
+    _redirect_if_asked(config)  # In case a conftest file has loaded this plugin.
     plugins, option = config.pluginmanager, config.option
     if plugins.has_plugin(_OBSERVER):  # A worker, which reports to the pytest that started it.
         return
@@ -65,8 +77,10 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if RECORD in item.stash:  # From an earlier attempt of a test that is rerun.
         del item.stash[RECORD]
-    if marker.is_marked(item):
-        marker.settings_for(item)
+    if (marker.is_marked(item) or marker.uses_profiler(item)) and marker.settings_for(item).fake:
+        from pytest_gpubudget.plugin.stand_ins import Fakes
+
+        Fakes.prepare(item)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -76,6 +90,10 @@ def pytest_runtest_makereport(
     report = yield
     if RECORD in item.stash or marker.is_marked(item) or marker.uses_profiler(item):
         record = item.stash.get(RECORD, {}) if report.when == "call" else {}
+        if report.skipped:
+            from pytest_gpubudget.plugin.reasons import wants_a_gpu
+
+            record = record | ({"skipped_for_gpu": True} if wants_a_gpu(item, report) else {})
         report.gpubudget = record  # type: ignore[attr-defined]
     return report
 
@@ -85,24 +103,29 @@ class _Reminder:
 
     def __init__(self) -> None:
         self._tests: set[str] = set()
+        self._skipped_for_gpu = 0
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "gpubudget"):
             self._tests.add(report.nodeid)
+            self._skipped_for_gpu += "skipped_for_gpu" in report.gpubudget
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._tests:
-            from pytest_gpubudget.report.text import not_checked_line
+            from pytest_gpubudget.report.text import not_checked_line, skipped_for_gpu_line
 
             terminalreporter.write_line(not_checked_line(len(self._tests)))
+            if self._skipped_for_gpu:
+                terminalreporter.write_line(skipped_for_gpu_line(self._skipped_for_gpu))
 
 
 @pytest.fixture(scope="session")
 def gpubudget_device(pytestconfig: pytest.Config) -> torch.device:
     """The torch.device that budgets are measured on, for models that tests share."""
+    from pytest_gpubudget.predict.placement import for_the_user
+
     observer = pytestconfig.pluginmanager.get_plugin(_OBSERVER)
-    device: torch.device = observer.get_device() if observer else options.device(pytestconfig)
-    return device
+    return for_the_user(observer.get_device() if observer else options.device(pytestconfig))
 
 
 @pytest.fixture
@@ -118,4 +141,5 @@ def profiler(request: pytest.FixtureRequest, gpubudget_device: torch.device) -> 
         reason = f"{figure} is measured only with --gpu-budget or --update-baselines"
         raise pytest.skip.Exception(reason, _use_item_location=True)
 
-    return Profiler(gpubudget_device, unmeasured=skip)
+    is_fake = marker.settings_for(request.node).fake
+    return Profiler("cpu" if is_fake else gpubudget_device, unmeasured=skip)

@@ -44,6 +44,7 @@ class Judge(Observer):
         self._revision = options.revision(config)
         self._timeout_s = options.timeout_s(config)
         self._store = Store(options.baselines(config))
+        #: Of the test that is being judged.
         self._environment: dict[str, Any] = {}
         self._sides: Sides | None = None
         self._session_began = self._test_began = time.monotonic()
@@ -52,12 +53,12 @@ class Judge(Observer):
         return options.device(self._config)
 
     def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
-        from pytest_gpubudget.measure.backend import backend_for
         from pytest_gpubudget.measure.meter import Meter
 
         settings = marker.settings_for(item, has_profiler)
         return Meter(
-            backend_for(self.get_device()),
+            self.backend_for(item, settings),
+            settings=settings,
             holdings=lambda: self.holdings.of(item),
             exact_host=settings.host_bytes is not None,
             with_reference=settings.rerun and bool(settings.slowdown) and self._revision is None,
@@ -87,10 +88,9 @@ class Judge(Observer):
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
         from pytest_gpubudget import environment
 
-        if not self._environment:
-            self._environment = environment.describe(meter.backend.device)
-            self._environment["against"] = self._revision and self._revision.label
         settings = marker.settings_for(item, has_profiler=self.profiler is not None)
+        self._environment = environment.describe(meter.backend.device, settings.gpu)
+        self._environment["against"] = self._revision and self._revision.label
         judgement = Judgement(meter.measurements)
         if error is None:
             judgement = self._judge(item, meter, settings)
@@ -107,7 +107,7 @@ class Judge(Observer):
         reruns = Reruns(
             item.nodeid,
             known={measurement.name: measurement for measurement in meter.measurements},
-            pool=lambda of_revision: self._pool(device, of_revision),
+            pool=lambda of_revision: self._pool(self.get_device(), of_revision),
             timeout_s=self._limit_s(since=self._test_began),
             progress=self._progress.show,
         )

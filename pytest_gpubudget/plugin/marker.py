@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpubudget.plugin import options
+
 if TYPE_CHECKING:
+    from pytest_gpubudget.cards import Card
     from pytest_gpubudget.settings import Settings
 
 NAME = "gpu_budget"
@@ -20,6 +23,8 @@ KEYWORDS = {
     "growth": "smallest memory growth against the baseline that fails, or none",
     "work": "smallest growth of an exact counter that fails, or none",
     "rerun": "whether a test may be run again in fresh processes",
+    "gpu": "card to predict for when there is no GPU, or none",
+    "fake": "whether to run on tensors with no data",
 }
 HELP = (
     f"{NAME}({', '.join(f'{keyword}=' for keyword in KEYWORDS)}): "
@@ -31,9 +36,11 @@ _INI_DEFAULTS = pytest.StashKey[dict[str, Any]]()
 
 def add_ini_to(parser: pytest.Parser) -> None:
     for keyword, meaning in KEYWORDS.items():
-        kind: Any = "bool" if keyword == "rerun" else "string"
+        kind: Any = "bool" if keyword in ("rerun", "fake") else "string"
         text = f"Default for gpu_budget: {meaning}"
         parser.addini(f"gpubudget_{keyword}", text, type=kind, default=None)
+    text = "Your own cards, one a line: NAME: memory=48 GiB, capability=8.9, multiprocessors=142"
+    parser.addini("gpubudget_cards", text, type="linelist")
 
 
 def is_marked(item: pytest.Item) -> bool:
@@ -49,18 +56,38 @@ def uses_profiler(item: pytest.Item) -> bool:
 
 
 def ini_defaults(config: pytest.Config) -> dict[str, Any]:
-    """The fields of `Settings` that the ini file sets."""
+    """The fields of `Settings` that the ini file and the command line set."""
     if _INI_DEFAULTS not in config.stash:
         given = {k: v for k in KEYWORDS if (v := _read_ini(config, f"gpubudget_{k}")) is not None}
-        config.stash[_INI_DEFAULTS] = {}
-        if given:
-            from pytest_gpubudget.settings import parse_keywords
-
-            try:
-                config.stash[_INI_DEFAULTS] = parse_keywords(given)
-            except ValueError as error:
-                raise pytest.UsageError(f"ini option gpubudget_{error}") from None
+        card, own = options.value_of(config, "gpubudget_gpu"), _own_cards(config)
+        fields = _parsed(given, own, "ini option gpubudget_")
+        fields |= _parsed({} if card is None else {"gpu": card}, own, "--gpu-budget-")
+        config.stash[_INI_DEFAULTS] = fields
     return config.stash[_INI_DEFAULTS]
+
+
+def _parsed(given: dict[str, Any], own: list[Card], source: str) -> dict[str, Any]:
+    if not given:
+        return {}
+    from pytest_gpubudget.settings import parse_keywords
+
+    try:
+        return parse_keywords(given, own)
+    except ValueError as error:
+        raise pytest.UsageError(f"{source}{error}") from None
+
+
+def _own_cards(config: pytest.Config) -> list[Card]:
+    lines = _read_ini(config, "gpubudget_cards")
+    if not lines:
+        return []
+    from pytest_gpubudget.cards import parse_definitions
+
+    try:
+        lines = lines if isinstance(lines, list) else str(lines).strip().splitlines()
+        return parse_definitions(map(str, lines))
+    except ValueError as error:
+        raise pytest.UsageError(f"ini option gpubudget_cards: {error}") from None
 
 
 def _read_ini(config: pytest.Config, name: str) -> object:
@@ -74,19 +101,23 @@ def _read_ini(config: pytest.Config, name: str) -> object:
 
 def settings_for(item: pytest.Item, has_profiler: bool = False) -> Settings:
     """The closest marker wins, keyword by keyword. Fails the test if one cannot be used."""
+    from pytest_gpubudget import cards
     from pytest_gpubudget.settings import Settings, parse_keywords
 
-    fields: dict[str, Any] = {"rerun": has_profiler} | ini_defaults(item.config)
+    fields: dict[str, Any] = {"rerun": has_profiler, "gpu": cards.find(cards.DEFAULT)}
+    fields |= ini_defaults(item.config)
     # Within one node, a base class's marks come first and a pytest.param's last.
     marks = [mark for node in item.listchain() for mark in node.own_markers if mark.name == NAME]
     for mark in marks:
         try:
             if mark.args:
                 raise ValueError(f"it takes keywords only, as in {NAME}(mb={mark.args[0]!r})")
-            fields |= parse_keywords(mark.kwargs)
+            fields |= parse_keywords(mark.kwargs, _own_cards(item.config))
         except ValueError as error:
             message = f"{item.nodeid}: bad {NAME} marker: {error}"
             break
     else:
+        if fields.get("fake"):  # There is no time to gate.
+            fields["rerun"] = False
         return Settings(**fields)
     pytest.fail(message, pytrace=False)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -15,8 +16,10 @@ from pytest_gpubudget.plugin.holdings import Holdings
 if TYPE_CHECKING:
     import torch
 
+    from pytest_gpubudget.measure.backend import Backend
     from pytest_gpubudget.measure.meter import Meter
     from pytest_gpubudget.profiler import Profiler
+    from pytest_gpubudget.settings import Settings
 
 
 class Observer(ABC):
@@ -26,6 +29,8 @@ class Observer(ABC):
         # Of the test that is running.
         self.meter: Meter | None = None
         self.profiler: Profiler | None = None
+        #: `fake` of each test that has a card to predict for.
+        self._predicted: set[bool] = set()
 
     @abstractmethod
     def get_device(self) -> torch.device:
@@ -42,8 +47,43 @@ class Observer(ABC):
         from pytest_gpubudget.profiler import Profiler
 
         self.meter = self.meter or self.new_meter(item, has_profiler=True)
-        self.profiler = Profiler(self.get_device(), meter=self.meter)
+        device = "cpu" if self.meter.settings.fake else self.get_device()
+        self.profiler = Profiler(device, meter=self.meter)
         return self.profiler
+
+    def backend_for(self, item: pytest.Item, settings: Settings) -> Backend:
+        from pytest_gpubudget.measure.backend import backend_for, resolve_device
+
+        device = resolve_device("cpu") if settings.fake else self.get_device()
+        may_name_it = "gpubudget_device" in getattr(item, "fixturenames", ())
+        return backend_for(device, settings.gpu, may_name_it)
+
+    def follows_fixtures(self) -> bool:
+        """Whether a prediction may need to know what the fixtures put on the device."""
+        if not self._predicted or "torch" not in sys.modules:
+            return False
+        return True in self._predicted or self.get_device().type == "cpu"
+
+    @pytest.hookimpl(specname="pytest_collection_finish")
+    def pytest_collection_finish_for_prediction(self, session: pytest.Session) -> None:
+        for item in session.items:
+            if marker.is_marked(item) or marker.uses_profiler(item):
+                with suppress(pytest.fail.Exception):  # The test's own set-up reports it.
+                    settings = marker.settings_for(item)
+                    self._predicted |= {settings.fake} if settings.gpu else set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        """Any test may be the first to need a shared fixture, so all are followed."""
+        if not self.follows_fixtures():
+            return (yield)
+        from pytest_gpubudget.predict.placement import Placer, placing
+        from pytest_gpubudget.predict.places import MARKS
+        from pytest_gpubudget.predict.tracer import Tracer
+
+        is_traced = Tracer.current is not None and fixturedef.scope == "function"
+        with nullcontext() if is_traced else placing(Placer(MARKS, may_name_it=True)):
+            return (yield)
 
     # Innermost, so that other plugins' work around the test is not measured.
     @pytest.hookimpl(wrapper=True, trylast=True)

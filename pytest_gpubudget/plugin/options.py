@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -53,10 +53,16 @@ def add_to(parser: pytest.Parser) -> None:
     )
     add(
         "--gpu-budget-gpu",
-        default="none",
         dest="gpubudget_gpu",
         metavar="NAME",
-        help="Only 'none': without a GPU, plain CPU tensor bytes are judged.",
+        help="Card to predict for without a GPU: A100 (the default), H100, T4, RTX4090... "
+        "'none' judges plain CPU tensor bytes.",
+    )
+    add(
+        "--gpu-budget-redirect-cuda",
+        action="store_true",
+        dest="gpubudget_redirect",
+        help="Without a GPU, code that names CUDA runs on the predicted device.",
     )
     add(
         "--gpu-budget-strict",
@@ -98,15 +104,16 @@ def validate(config: pytest.Config) -> None:
         raise pytest.UsageError("--gpu-budget-prune needs --update-baselines")
     if option.gpubudget_update and option.gpubudget_against is not None:
         raise pytest.UsageError("--gpu-budget-against cannot be combined with --update-baselines")
-    if option.gpubudget_gpu.strip().lower() != "none":
-        raise pytest.UsageError(
-            f"--gpu-budget-gpu={option.gpubudget_gpu}: predicting for a named card is not "
-            "supported by this version"
-        )
     if device_name(config) not in ("auto", "cpu"):
         device(config)
     if is_measuring(config) and (folder := baselines(config)).exists() and not folder.is_dir():
         raise pytest.UsageError(f"--gpu-budget-baselines: {folder} is not a directory")
+
+
+def value_of(config: pytest.Config, name: str) -> Any:
+    """An option's value, also before the conftest files have been loaded."""
+    early = getattr(config, "known_args_namespace", None)
+    return getattr(early, name) if hasattr(early, name) else getattr(config.option, name)
 
 
 def is_measuring(config: pytest.Config) -> bool:
@@ -151,7 +158,7 @@ def device(config: pytest.Config) -> torch.device:
     from pytest_gpubudget.measure.backend import resolve_device
 
     try:
-        return resolve_device(config.option.gpubudget_device)
+        return resolve_device(value_of(config, "gpubudget_device"))
     except SettingError as error:
         raise pytest.UsageError(f"--gpu-budget-device: {error}") from None
 

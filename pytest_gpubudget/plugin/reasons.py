@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
+import re
+import sys
+from contextlib import suppress
+
 import pytest
+
+_GPU = re.compile(r"cuda|\bgpus?\b|_gpu|gpu_(?!budget)|nvidia|accelerator", re.IGNORECASE)
 
 
 def reason_of(report: pytest.TestReport | pytest.CollectReport) -> str:
@@ -13,3 +20,17 @@ def reason_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     lines = report.longreprtext.strip().splitlines() or [""]
     raised = [line[1:].strip() for line in lines if line.startswith("E ")]
     return raised[-1] if raised else lines[0]
+
+
+def wants_a_gpu(item: pytest.Item, report: pytest.TestReport) -> bool:
+    """Whether a test was skipped for want of a GPU, by its reason or by its condition."""
+    if hasattr(report, "wasxfail") or item.config.option.gpubudget_redirect:
+        return False
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
+        return False
+    text = reason_of(report).replace("--gpu-budget", "")
+    if any(mark.args and mark.args[0] for mark in item.iter_markers("skipif")):
+        with suppress(OSError, TypeError, AttributeError):
+            decorators = inspect.getsource(item.function).partition("def ")[0]  # type: ignore[attr-defined]
+            text += "".join(re.findall(r"skipif\((?s:.*?)reason", decorators))
+    return _GPU.search(text) is not None

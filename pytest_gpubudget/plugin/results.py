@@ -15,7 +15,7 @@ from pytest_gpubudget.plugin import options
 from pytest_gpubudget.plugin.prune import Inventory
 from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.report import document, markdown, terminal
-from pytest_gpubudget.report.text import not_checked_line, one_line
+from pytest_gpubudget.report.text import not_checked_line, one_line, skipped_for_gpu_line
 from pytest_gpubudget.units import counted
 
 _RENDERERS = {"json": document.render, "md": markdown.render}
@@ -63,7 +63,7 @@ class Results:
             mode=options.mode(self._config),
         )
         if option.gpubudget_update:
-            self._update(self._document["environment"])
+            self._update()
         for name, path in self._reports:
             try:
                 text = _RENDERERS[name](self._document)
@@ -77,7 +77,7 @@ class Results:
         if self._errors and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _update(self, environment: dict[str, Any]) -> None:
+    def _update(self) -> None:
         store = Store(options.baselines(self._config))
         entries = {
             key_for(kind, test.record["environment"], nodeid): decode_entry(entry, kind, nodeid)
@@ -89,10 +89,13 @@ class Results:
         if not errors and (saved := {key.nodeid for key, entry in entries.items() if entry}):
             self._notes.append(f"Baselines of {counted(len(saved), 'test')} are in {store.root}")
         if inventory := self._config.pluginmanager.get_plugin(Inventory.NAME):
+            records = [test.record for test in self._tests.values()]
+            environments = [record["environment"] for record in records if "environment" in record]
 
             def is_gone(key: Key) -> bool:
                 # Another environment may collect other tests, such as its own parameters.
-                is_here = environment.get(f"{key.kind}_key", key.environment) == key.environment
+                here = {environment[f"{key.kind}_key"] for environment in environments}
+                is_here = not here or key.environment in here
                 return bool(
                     inventory.module_is_gone(key.nodeid)
                     or (is_here and inventory.test_is_gone(key.nodeid))
@@ -114,6 +117,8 @@ class Results:
                 terminalreporter.write_line(line)
         elif self._tests:
             terminalreporter.write_line(not_checked_line(len(self._tests)))
+            if skipped := self._document["summary"]["skipped_for_gpu"]:
+                terminalreporter.write_line(skipped_for_gpu_line(skipped))
         for note in self._notes:
             terminalreporter.write_line(note)
         for error in self._errors:

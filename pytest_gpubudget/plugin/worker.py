@@ -12,6 +12,7 @@ from _pytest.runner import runtestprotocol
 
 from pytest_gpubudget.errors import NoSuchTest, RunError
 from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.plugin import marker
 from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.runs.channel import WORKER_VARIABLE
@@ -60,9 +61,13 @@ class Worker(Observer):
         config.args = self._plan["modules"]
 
     def get_device(self) -> torch.device:
-        import torch
+        from pytest_gpubudget.measure.backend import resolve_device
 
-        return torch.device(self._plan["device"])
+        return resolve_device(self._plan["device"])
+
+    def follows_fixtures(self) -> bool:
+        is_measuring = self._request is not None and self._request.purpose == "memory"
+        return is_measuring and super().follows_fixtures()
 
     def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
         from pytest_gpubudget.measure.backend import backend_for
@@ -73,7 +78,9 @@ class Worker(Observer):
         request, backend = self._request, backend_for(self.get_device())
         assert request is not None
         if request.purpose == "memory":
-            return Meter(backend, holdings=lambda: self.holdings.of(item))
+            settings = marker.settings_for(item, has_profiler)
+            backend = self.backend_for(item, settings)
+            return Meter(backend, settings=settings, holdings=lambda: self.holdings.of(item))
         if request.purpose == "work":  # The CPU's tracker counts operators on any device.
             return Meter(CpuBackend(), known=request.known)
         seed = request.pair_seed

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -93,8 +93,7 @@ def attend(backend: str, given: dict[str, Any]) -> Tensor:
             mask = pad(mask, (0, 8 - length % 8))[..., :length]
         mask = mask.expand(*parts[0].shape[:3], parts[1].shape[2])
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in parts)
-    result = operator(*parts, mask, trains, **options)[0]
-    return result
+    return cast(Tensor, operator(*parts, mask, trains, **options)[0])
 
 
 @cache

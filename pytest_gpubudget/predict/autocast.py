@@ -84,7 +84,7 @@ class _Casts:
         if torch.is_inference_mode_enabled():
             return value.to(dtype)
         if id(value) not in self.cache:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 self.cache[id(value)] = value, value.to(dtype)
         return self.cache[id(value)][1]
 
@@ -134,5 +134,5 @@ def as_on_cuda() -> Iterator[None]:
         with patched(torch, "clear_autocast_cache", clear_both):
             yield
     finally:
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()
         casts.cache.clear()

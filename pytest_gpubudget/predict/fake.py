@@ -139,6 +139,8 @@ class NoData(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if NoData.current is not self:
+            return func(*args, **kwargs)
         if is_composite(func) and are_ordinary(args):
             with pushed(self):
                 return in_parts(func, *args, **kwargs)

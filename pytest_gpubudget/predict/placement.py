@@ -108,7 +108,7 @@ class Placer:
             return handler(self, func, args, kwargs)
         device = kwargs.get("device")
         if device is None and torch._C._len_torch_function_stack():
-            device = _default_device() if func in _device_constructors() else None  # type: ignore[no-untyped-call]
+            device = _default_device() if func in _device_constructors() else None
         if self.redirects and kwargs.get("pin_memory"):
             kwargs = kwargs | {"pin_memory": False}
         if device is None or (where := self.meaning(device)) is None:
@@ -254,6 +254,11 @@ def _naming(device: torch.device, position: int, args: Any, kwargs: dict[str, An
 def _default_device() -> torch.device | None:
     contexts = [mode for mode in function_modes() if isinstance(mode, DeviceContext)]
     return contexts[-1].device if contexts else None
+
+
+def for_the_user(device: torch.device) -> torch.device:
+    """Where CUDA is redirected, tensors say that they are on it, and so does `profiler.device`."""
+    return CUDA if device is NAMED and Placer.redirects else device
 
 
 def cannot_stand_in(what: str) -> CannotPredict:

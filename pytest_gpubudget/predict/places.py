@@ -40,11 +40,12 @@ class Marks:
 
     def put(self, memory: Iterable[Owned]) -> None:
         for owner, _ in memory:
-            vars(owner).setdefault(_MARK, next(_ORDER))
+            setattr(owner, _MARK, self.order(owner) or next(_ORDER))
 
     def take_off(self, memory: Iterable[Owned]) -> None:
         for owner, _ in memory:
-            vars(owner).pop(_MARK, None)
+            if self.has(owner):
+                delattr(owner, _MARK)
 
     def order(self, owner: object) -> int:
         """When it was put there; 0 if it never was."""

@@ -69,7 +69,7 @@ def build(
         entry: dict[str, Any] = {"nodeid": nodeid, "outcome": outcome, "reason": reason}
         entry |= dict.fromkeys(("metric", "budget_bytes", "training_time_s"))
         entry |= {"measurements": [], "checks": [], "not_checked": [], "warnings": []}
-        entry |= {"extra_info": {}} | record
+        entry |= {"extra_info": {}, "skipped_for_gpu": False} | record
         entries.append({k: v for k, v in entry.items() if k not in ("environment", "baselines")})
     return {
         "schema": SCHEMA,
@@ -94,6 +94,7 @@ def _summary(tests: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "tests": len(tests),
         "measured": len(peaks),
+        "skipped_for_gpu": sum(test["skipped_for_gpu"] for test in tests),
         "outcomes": dict(Counter(test["outcome"] for test in tests)),
         "verdicts": dict(Counter(check["verdict"] for test in tests for check in test["checks"])),
         "largest_peak_bytes": max(peaks, default=None),

@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pytest_gpubudget.report import prediction
 from pytest_gpubudget.report.document import peak_of
+from pytest_gpubudget.report.text import skipped_for_gpu_line
 from pytest_gpubudget.units import counted, format_change, format_duration, format_size
 
 Json = Mapping[str, Any]
@@ -19,14 +21,15 @@ _WORST_FIRST = ("fail", "inconclusive", "no-baseline", "improved", "pass")
 
 
 def rows(document: Json) -> Iterator[list[str]]:
+    is_mixed = len(prediction.cards_in(document)) > 1
     for test in document["tests"]:
         for measurement in test["measurements"]:
-            yield _row(test, measurement)
+            yield _row(test, measurement, is_mixed)
         if not test["measurements"]:
             yield [test["nodeid"], *[_NOTHING] * 5, _verdict(test, test["checks"])]
 
 
-def _row(test: Json, measurement: Json) -> list[str]:
+def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
     checks = [c for c in test["checks"] if c["measurement"] in (None, measurement["name"])]
     by_kind = {check["kind"]: check for check in checks}
     peak, metric = peak_of(test, measurement)
@@ -41,9 +44,12 @@ def _row(test: Json, measurement: Json) -> list[str]:
             step += "*"
         if time.get("reference"):
             step += f" ({_change(time)})"
+    figure = _size(peak) + ("" if metric == "allocated" else f" {metric}")
+    if names_card and peak and (card := prediction.card_of(measurement)):
+        figure += f" predicted for {card}"
     return [
         _label(test, measurement["name"]),
-        _size(peak) + ("" if metric == "allocated" else f" {metric}"),
+        figure,
         _size(test["budget_bytes"]),
         _size(memory.get("reference")),
         _change(memory),
@@ -84,29 +90,42 @@ def device_line(document: Json) -> str | None:
     environment = document["environment"]
     if not environment:
         return None
-    if environment["source"] == "cpu":
-        name, figure = environment["cpu"], "CPU tensor bytes, not GPU memory"
-    else:
-        name, figure = environment["gpu"], f"{environment['source']} GPU memory"
+    is_measured = environment["source"] == "measured"
+    name = environment["gpu"] if is_measured else environment["cpu"]
+    cards = prediction.cards_in(document) if "tests" in document else []
+    predicted = " and ".join(card for card in cards if card)
+    figure = "measured GPU memory" if is_measured else "CPU tensor bytes, not GPU memory"
+    if predicted and None not in cards:
+        figure = f"GPU memory predicted for {predicted}, not measured"
+    elif predicted:
+        sources = {m["memory"]["source"] for t in document["tests"] for m in t["measurements"]}
+        figure = "measured GPU memory" if "measured" in sources else "CPU tensor bytes"
+        figure += ", except where they say that they are predicted"
     device, torch = environment["device"], environment["torch"]
     against = f" The baseline is {ref}, run now." if (ref := environment.get("against")) else ""
     return f"Device: {device}, {name}, torch {torch}. Peaks are {figure}.{against}"
 
 
 def headroom_lines(document: Json) -> Iterator[str]:
-    summary, environment = document["summary"], document["environment"]
-    if not summary["measured"]:
-        return
-    capacity = environment["gpu_memory_bytes"] or environment["host_memory_bytes"]
-    whose = "the card's" if environment["gpu"] else "the host's"
-    for title, key in (("Largest peak", "largest_peak_bytes"), ("Suite total", "total_peak_bytes")):
-        room = capacity - summary[key]
-        verdict = (
-            f"headroom {format_size(room)} ({room / capacity:.1%})"
-            if room >= 0
-            else f"no headroom: {format_size(-room)} over, if all ran at once"
-        )
-        yield f"{title}: {format_size(summary[key])} of {whose} {format_size(capacity)}, {verdict}"
+    """Of the peaks that are for the same device as the first test's."""
+    environment = document["environment"]
+    card = environment.get("gpu") if environment.get("source") == "predicted" else None
+    by_test = (
+        [peak_of(test, m)[0] or 0 for m in test["measurements"] if prediction.card_of(m) == card]
+        for test in document["tests"]
+    )
+    if peaks := [max(figures) for figures in by_test if any(figures)]:
+        capacity = environment["gpu_memory_bytes"] or environment["host_memory_bytes"]
+        whose = "the card's" if environment["gpu"] else "the host's"
+        for title, peak in (("Largest peak", max(peaks)), ("Suite total", sum(peaks))):
+            room = capacity - peak
+            verdict = f"headroom {format_size(room)} ({room / capacity:.1%})"
+            if room < 0:
+                verdict = f"no headroom: {format_size(-room)} over"
+                verdict += ", if all ran at once" if peak > max(peaks) else ""
+            verdict += f", predicted for {card}" if card else ""
+            yield f"{title}: {format_size(peak)} of {whose} {format_size(capacity)}, {verdict}"
+    yield from prediction.lines(document)
 
 
 def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str]]:
@@ -133,6 +152,13 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
             yield test["nodeid"], f"{test['outcome']}: {test['reason']}"
         if document["mode"] == "update" and not passed and test["outcome"] != "skipped":
             yield test["nodeid"], "no baseline was written, as the test did not pass"
+        for measurement in test["measurements"]:
+            label = _label(test, measurement["name"])
+            if (size := measurement.get("largest_batch")) is not None:
+                card = prediction.card_of(measurement)
+                yield label, f"largest batch: {size}" + (f", predicted for {card}" if card else "")
+            if misfit := prediction.misfit(measurement):
+                yield label, f"warning: {misfit}"
         yield from ((test["nodeid"], f"warning: {warning}") for warning in test["warnings"])
 
 
@@ -155,5 +181,7 @@ def count_lines(document: Json) -> Iterator[str]:
         reasons.update(dict.fromkeys(missing + test["not_checked"], 1))
     for reason, count in reasons.items():
         yield f"{counted(count, 'test')}: {reason[0].lower()}{reason[1:]}."
+    if skipped := summary.get("skipped_for_gpu"):
+        yield skipped_for_gpu_line(skipped)
     if any("*" in row[HEADERS.index("step time")] for row in rows(document)):
         yield "* includes the cost of tracking memory."

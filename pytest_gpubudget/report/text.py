@@ -11,3 +11,12 @@ def one_line(text: str) -> str:
 def not_checked_line(tests: int) -> str:
     plural = "" if tests == 1 else "s"
     return f"gpubudget: budgets were not checked for {tests} test{plural}; use --gpu-budget"
+
+
+def skipped_for_gpu_line(tests: int) -> str:
+    subject, them = (
+        ("1 marked test was", "it") if tests == 1 else (f"{tests} marked tests were", "them")
+    )
+    return (
+        f"{subject} skipped for want of a GPU: --gpu-budget-redirect-cuda runs {them} without one."
+    )

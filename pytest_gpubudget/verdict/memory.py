@@ -122,6 +122,7 @@ def update(
             f"memory {format_size(before)} → {format_size(after)} ({format_excess(after, before)})"
         )
     change = after / before - 1 if before else None
+    message += _predicted_for(memory)
     return new, check("pass", message, value=after, reference=before, change=change)
 
 
@@ -159,7 +160,13 @@ def _shared_metric(memory: Memory, baseline: MemoryBaseline, settings: Settings)
 
 
 def _label(memory: Memory, metric: Metric) -> str:
-    return "CPU tensor bytes" if memory.source == "cpu" else f"{metric} GPU memory, {memory.source}"
+    if memory.source == "cpu":
+        return "CPU tensor bytes"
+    return f"{metric} GPU memory{_predicted_for(memory) or ', measured'}"
+
+
+def _predicted_for(memory: Memory) -> str:
+    return f", predicted for {memory.prediction.gpu}" if memory.prediction else ""
 
 
 def _failure(memory: Memory, message: str, excess_bytes: float) -> tuple[Verdict, str]:
@@ -174,4 +181,7 @@ def _failure(memory: Memory, message: str, excess_bytes: float) -> tuple[Verdict
         largest = sorted(memory.fixture_bytes.items(), key=lambda pair: -pair[1])[:5]
         held = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
         message += f"\nHeld before the test began: {held}."
+    if memory.prediction and memory.prediction.not_derived:
+        names = ", ".join(memory.prediction.not_derived)
+        message += f"\nNot derived, so the real peak may differ: {names}."
     return "fail", message

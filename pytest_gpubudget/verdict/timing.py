@@ -108,7 +108,8 @@ class _Evidence:
         count = len(self.samples.fresh)
         if count >= LOOKS[-1] or self.is_slower(slowdown):
             return False
-        if count != 1 and stats.change(self.most, self.old) < slowdown / 2:
+        can_clear = count > 1 or not (count or self.samples.first.was_predicting)
+        if can_clear and stats.change(self.most, self.old) < slowdown / 2:
             return False
         if count < RUNS // 2:
             return True
