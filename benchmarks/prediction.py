@@ -81,7 +81,10 @@ def published(suite, data):
     for name, test in predicted.items():
         for metric, real in test["extra_info"].items():
             peak, prediction = memory(test)[f"peak_{metric}_bytes"], memory(test)["prediction"]
-            others = (memory(peers[name])["peak_allocated_bytes"], peers[name]["extra_info"]["peak"])
+            others = (
+                memory(peers[name])["peak_allocated_bytes"],
+                peers[name]["extra_info"]["peak"],
+            )
             errors.append([figure / real - 1 for figure in (peak, *others)])
             rows.append((name, metric, prediction["gpu"], real, peak, *errors[-1]))
             if prediction["error_range"]:

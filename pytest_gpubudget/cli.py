@@ -62,7 +62,9 @@ def _selfcheck(device_name: str, output: Path) -> int:
     print(summary.device_line(saved), end="\n\n")
     headers = ("reading", "expected", "measured", f"predicted for {card}", "off by")
     alignment = ("left", *["right"] * 4)
-    print(tabulate(rows, (*headers, "unit", "verdict", ""), colalign=alignment, disable_numparse=True))
+    print(
+        tabulate(rows, (*headers, "unit", "verdict", ""), colalign=alignment, disable_numparse=True)
+    )
     try:
         write_atomically(output, document.render(saved).encode())
     except OSError as error:

@@ -212,6 +212,7 @@ class TimeBaseline:
     torch: str
     #: The runs are only upper bounds, as the machine was busy throughout.
     disturbed: bool = False
+    reference_version: int = 1
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from pytest_gpubudget.model import Work
 
+REFERENCE_VERSION = 2
 PARTS = ("python", "dispatch", "products", "memory")
 #: The parts that use all of torch's threads.
 THREADED = ("products", "memory")

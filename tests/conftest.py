@@ -78,6 +78,8 @@ class Suite:
         self.pytester = pytester
         self.path = pytester.path
         self._monkeypatch = monkeypatch
+        #: Plain CPU bytes are round figures. None leaves the plugin's default, which predicts.
+        self.gpu = "none"
         self.ini()
 
     def ini(self, *lines):
@@ -118,6 +120,8 @@ class Suite:
         for stale in (report, getattr(self, "log", report)):
             stale.unlink(missing_ok=True)
         args = (f"--gpu-budget-device={device}", f"--gpu-budget-report={report}", *args)
+        if self.gpu:
+            args = (f"--gpu-budget-gpu={self.gpu}", *args)
         with self._monkeypatch.context() as patch:
             for name, value in knobs.items():
                 patch.setenv(name, str(value))

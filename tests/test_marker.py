@@ -65,7 +65,7 @@ def test_the_closest_marker_wins_keyword_by_keyword(suite):
         ("slowdown=0.1", "slowdown: expected a percentage"),
         ("metric='rss'", "metric: expected"),
         ("rerun='no'", "rerun: expected True or False"),
-        ("fake=True", "not supported by this version"),
+        ("gpu='A1000'", "unknown card 'A1000'"),
     ],
 )
 @pytest.mark.parametrize("mode", [[], ["--gpu-budget"]])

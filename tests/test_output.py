@@ -88,7 +88,7 @@ def test_users_text_stays_text(suite):
         ("--gpu-budget-report=out.xls", "unknown format 'xls'"),
         ("--gpu-budget-report=json:.", "not a directory"),
         ("--gpu-budget-baselines=tox.ini", "is not a directory"),
-        ("--gpu-budget-gpu=A100", "not supported by this version"),
+        ("--gpu-budget-gpu=A1000", "known: T4, V100-16GB"),
     ],
 )
 def test_usage_errors(suite, option, message):

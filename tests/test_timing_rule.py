@@ -216,3 +216,11 @@ def test_a_step_that_polls_a_clock_is_never_blamed_for_a_faster_machine(ms, mach
 def test_a_step_that_gained_less_than_the_reference_from_a_fast_machine_does_not_fail():
     check = judge(lambda: run(12.8, machine=0.5), record())
     assert check.verdict == "inconclusive" and "2.0 times as fast" in check.message
+
+
+def test_a_baseline_from_the_first_reference_step_still_gates_and_is_renewed():
+    parts = dict.fromkeys(pace.PARTS, 0.2) | {"products": 0.6, "memory": 0.3}
+    old = replace(record(), reference_version=1, reference_ms=parts)
+    assert [judge(lambda ms=ms: run(ms), old).verdict for ms in (10, 15)] == ["pass", "fail"]
+    samples = timing.Samples("x", run(), fresh=[run()] * timing.RUNS)
+    assert timing.update(samples, 0.1, old, AGAINST)[0] == record()

@@ -135,7 +135,7 @@ def _count(value: object, where: str) -> Count:
 
 def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
     known = {item.name for item in fields(TimeBaseline)}
-    _expect_keys(figures, where, required=known - {"disturbed"}, known=known)
+    _expect_keys(figures, where, required=known - {"disturbed", "reference_version"}, known=known)
     disturbed = figures.get("disturbed", False)
     if not isinstance(disturbed, bool):
         raise BaselineError(f"{where} > disturbed should be true or false, not {_shown(disturbed)}")
@@ -147,6 +147,9 @@ def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
         threads=_whole(figures["threads"], f"{where} > threads"),
         torch=_text(figures["torch"], f"{where} > torch"),
         disturbed=disturbed,
+        reference_version=_whole(
+            figures.get("reference_version", 1), f"{where} > reference_version"
+        ),
     )
 
 

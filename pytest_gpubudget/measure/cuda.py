@@ -13,9 +13,9 @@ import psutil
 import torch
 
 from pytest_gpubudget.measure.nvml import Card
-from pytest_gpubudget.patching import patched
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
+from pytest_gpubudget.patching import patched
 from pytest_gpubudget.runs.channel import SESSION_VARIABLE
 from pytest_gpubudget.storages import Block
 

@@ -1,7 +1,7 @@
 """The reference step: fixed work, run between the user's steps, that shows the machine's pace.
 
 A neighbour on the machine slows an interpreter more than a matrix product, so it has a part for
-each kind of work. Stored times are relative to it: changing it needs a new baseline format.
+each kind of work. Stored times are relative to it: a change needs a new `pace.REFERENCE_VERSION`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,9 @@ from torch import add, layer_norm, mm, tanh
 from pytest_gpubudget.measure import clock
 from pytest_gpubudget.pace import MEMORY_ELEMENTS, PRODUCT_SHAPE
 
+_ROUNDS = 2
+#: Not timed. Wide vector units doze off, so the first product's time depends on how the step ended.
+_WAKING_PRODUCTS = 2
 # Flat, since new containers would change when the garbage collector runs.
 _TEXT = json.dumps({f"key {n}": n * 0.37 if n % 2 else f"value {n}" for n in range(150)})
 
@@ -26,15 +29,20 @@ def time_reference() -> dict[str, float]:
 
     The user's modes and autocast are off, and it uses no module, autograd or random number: so
     settings that slow the user's step leave it alone, and it leaves the user's code alone.
-    The memory part empties the caches, so every step starts equally cold. The parts run once and
-    cold too: warm ones would not feel a neighbour's use of the shared cache, as a step does.
+    The memory part empties the caches, so every step starts equally cold.
+
+    The parts run twice. The cold round feels a neighbour's use of the shared cache, as a step
+    does, but it also feels the step before it; the second round does neither.
     """
     with _undisturbed():
-        times = {}
-        for name, part in _parts().items():
+        parts = _parts()
+        times = dict.fromkeys(parts, 0.0)
+        for name, part in [*parts.items()] * _ROUNDS:
+            for _ in range(_WAKING_PRODUCTS if name == "products" else 0):
+                part()
             began = clock.cpu_time()
             part()
-            times[name] = max(clock.cpu_time() - began, 1e-9)
+            times[name] += max(clock.cpu_time() - began, 1e-9) / _ROUNDS
         return times
 
 

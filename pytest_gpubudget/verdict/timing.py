@@ -65,7 +65,7 @@ class _Evidence:
         runs = samples.runs
         # Another torch, or number of threads, moves the parts of the reference that use them.
         moved: Sequence[str] = pace.THREADED if baseline.threads != runs[0].threads else ()
-        if baseline.torch != against.torch:
+        if baseline.torch != against.torch or baseline.reference_version != pace.REFERENCE_VERSION:
             moved = pace.PARTS[1:]
         then = {part: ms / 1e3 for part, ms in baseline.reference_ms.items() if part not in moved}
         paces = [pace.pace(run.reference_s, then, baseline.weights) for run in runs]
@@ -217,7 +217,8 @@ def update(
     if new.disturbed and not old.disturbed and not evidence.is_slower(slowdown):
         return old, result("inconclusive", f"The timing baseline stays at {before}, as {noise}")
     steadier = stats.spread(old.runs_ms) > max(slowdown, 2 * stats.spread(new.runs_ms))
-    if moved or steadier or (old.disturbed and not new.disturbed):
+    is_outdated = old.reference_version != new.reference_version
+    if moved or steadier or is_outdated or (old.disturbed and not new.disturbed):
         return new, result("pass", f"step time {before} → {after} ({change})")
     return old, result("pass", f"step time unchanged at {before} ({change})")
 
@@ -272,6 +273,7 @@ def _baseline_of(samples: Samples, torch: str) -> TimeBaseline:
         threads=runs[0].threads,
         torch=torch,
         disturbed=not all(run.is_clear for run in runs),
+        reference_version=pace.REFERENCE_VERSION,
     )
 
 
