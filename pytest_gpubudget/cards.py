@@ -10,7 +10,7 @@ from pytest_gpubudget.errors import SettingError
 from pytest_gpubudget.units import MIB, parse_size
 
 _EXAMPLE = "L40S: memory=44.4 GiB, capability=8.9, multiprocessors=142"
-_NOISE = re.compile(r"nvidia|geforce|tesla|laptop|gpu|rtx|pci[\W_]?e|sxm[2-5]?|hbm[23]e?|[\W_]")
+_NOISE = re.compile(r"nvidia|geforce|tesla|gpu|rtx|pci[\W_]?e|sxm[2-5]?|hbm[23]e?|[\W_]")
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ def find(name: str, own: Sequence[Card] = ()) -> Card:
             return card
     for card, gigabytes in _KNOWN:
         model = _plain(card.name.partition("-")[0])
+        # The 3050 Ti is made only for laptops. Other laptop cards are smaller than their namesakes.
+        model += "(laptop)?" if model == "3050ti" else ""
         if re.fullmatch(rf"{model}({gigabytes}(g|gb|gib)?)?", wanted):
             return card
     names = ", ".join([card.name for card, _ in _KNOWN] + [card.name for card in own])

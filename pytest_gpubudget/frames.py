@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+import traceback
 from contextlib import suppress
 from functools import cache
-from types import FrameType
+from types import FrameType, TracebackType
 
 import torch
 
@@ -41,10 +42,9 @@ def place(file: str, line: int) -> str:
     return f"{os.path.basename(file)}:{line}"
 
 
-def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """`train.py:52: the source`, for the innermost frame that is the user's. Outermost first."""
-    import linecache
-
+def users_line(raised: TracebackType | None = None) -> str:
+    """`train.py:52: the source`, for the user's innermost frame in a traceback, or else here."""
+    frames = traceback.walk_tb(raised) if raised else [*traceback.walk_stack(sys._getframe())][::-1]
     places = [(frame.f_code.co_filename, line) for frame, line in frames]
     file, line = ([each for each in places if is_users(each[0])] or places)[-1]
     return f"{place(file, line)}: {linecache.getline(file, line).strip()}"

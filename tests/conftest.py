@@ -170,3 +170,13 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def predicting(suite, monkeypatch):
+    """A suite that is run with the plugin's own default for a machine without a GPU."""
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG"):
+        monkeypatch.delenv(name, raising=False)
+    suite.gpu = None
+    suite.ini("gpubudget_rerun = false")
+    return suite

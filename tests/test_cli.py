@@ -24,7 +24,10 @@ def run(tmp_path, monkeypatch):
 
 def test_selfcheck_saves_its_figures(run):
     status, readings = run()
-    assert status == 0 and {reading["verdict"] for reading in readings.values()} == {"pass", "shown"}
+    assert status == 0 and {reading["verdict"] for reading in readings.values()} == {
+        "pass",
+        "shown",
+    }
     assert readings["one tensor: allocated"]["predicted"] == 64 * 2**20
     # Two cuBLAS workspaces, which the CPU has not.
     assert readings["MLP with Adam: allocated"]["predicted"] > 16 * 2**20

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import mmap
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -46,7 +45,7 @@ _NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 
 
 def _refuse(what: str) -> NoReturn:
-    line = frames.users_line(list(traceback.walk_stack(None))[::-1])
+    line = frames.users_line()
     raise CannotPredict(f"fake=True gives tensors no values, but {what} needs them, at {line}")
 
 

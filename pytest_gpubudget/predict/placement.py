@@ -9,7 +9,6 @@ from __future__ import annotations
 import enum
 import inspect
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -178,6 +177,15 @@ class Placer:
         layout = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
         return self._move(Where.DEVICE, Tensor.to, (args[0], _STANDING_FOR[Where.DEVICE]), layout)
 
+    def _type(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """As in `x.type(torch.cuda.FloatTensor)`."""
+        kind = args[1] if len(args) > 1 else kwargs.get("dtype")
+        name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
+        if not (self.redirects and name.startswith("torch.cuda.")):
+            return self._run(None, func, args, kwargs)
+        dtype = getattr(torch, name.removeprefix("torch.cuda.")).dtype
+        return self._move(Where.DEVICE, Tensor.to, (args[0], dtype), {})
+
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args[0].clone() if self.redirects else func(*args, **kwargs)
 
@@ -235,6 +243,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.new_tensor, Tensor.new, Tensor.__deepcopy__), Placer._like_its_source),
     Tensor.cpu: Placer._cpu,
     Tensor.cuda: Placer._cuda,
+    Tensor.type: Placer._type,
     Tensor.pin_memory: Placer._pin,
     torch._C._nn._parse_to: Placer._parse_to,
     torch.device: Placer._new_device,
@@ -262,7 +271,7 @@ def for_the_user(device: torch.device) -> torch.device:
 
 
 def cannot_stand_in(what: str) -> CannotPredict:
-    line = frames.users_line(list(traceback.walk_stack(None))[::-1])
+    line = frames.users_line()
     return CannotPredict(f"--gpu-budget-redirect-cuda cannot stand in for {what}, at {line}")
 
 

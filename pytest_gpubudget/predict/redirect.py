@@ -6,7 +6,6 @@ import itertools
 import re
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -250,6 +249,7 @@ def _replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
     yield torch.Tensor, "record_stream", _record_stream
     yield from _mixed_precision()
     yield from _data()
+    yield from _tensor_types()
     yield from _distributed()
 
 
@@ -302,6 +302,19 @@ def _data() -> Iterator[tuple[Any, str, Any]]:
     yield torch, "Generator", Kind("Generator", (real,), {})
 
 
+def _tensor_types() -> Iterator[tuple[Any, str, Any]]:
+    class Kind(type):
+        def __call__(cls, *args: Any) -> Any:
+            return getattr(torch, cls.__name__)(*args).cuda()
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, getattr(torch, cls.__name__))
+
+    for stem in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
+        name = f"{stem}Tensor"
+        yield torch.cuda, name, Kind(name, (), {"__module__": "torch.cuda"})
+
+
 def _distributed() -> Iterator[tuple[Any, str, Any]]:
     if not torch.distributed.is_available():
         return
@@ -338,6 +351,6 @@ def explain(error: BaseException) -> str | None:
         return None
     return (
         "--gpu-budget-redirect-cuda cannot stand in for what this needs, such as a CUDA extension, "
-        f"at {frames.users_line(traceback.walk_tb(error.__traceback__))}\n"
+        f"at {frames.users_line(error.__traceback__)}\n"
         f"{type(error).__name__}: {said[:300]}"
     )

@@ -1,0 +1,108 @@
+"""Tensors without data."""
+
+import pytest
+
+TRAINING = """
+    @pytest.fixture
+    def model():
+        width = int(knob("WIDTH", 256))
+        layer = lambda: nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+        return nn.Sequential(nn.Embedding(1000, width), layer(), layer(), nn.Linear(width, 1000))
+
+    @pytest.mark.gpu_budget(mb=knob("MB", 1000), fake=bool(knob("FAKE", 1)))
+    def test_it(profiler, model):
+        model.to(profiler.device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        scaler, log = torch.amp.GradScaler("cpu", init_scale=2), []
+        data = torch.utils.data.DataLoader(torch.randint(1000, (12, 32)), 4, shuffle=True)
+        for tokens in profiler.steps(data):
+            tokens = tokens.to(profiler.device)
+            with torch.autocast("cpu"):
+                loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            log.append(loss.item())
+            print(f"{loss:.3f} {sum(log) / len(log):.3f}", loss)
+        assert len(optimizer.state) == len(list(model.parameters()))
+"""
+
+
+def test_the_prediction_is_the_same_as_with_data(predicting):
+    predicting.write(TRAINING)
+    fake, real = (predicting.check(FAKE=n).tests["test_it"] for n in (1, 0))
+    assert fake.outcome == real.outcome == "passed"
+    assert fake.measurements[0]["memory"] == real.measurements[0]["memory"]
+    assert (fake.measurements[0]["step_ms"], fake.measurements[0]["losses"]) == (None, [])
+
+
+def test_a_model_that_is_larger_than_any_machine(predicting):
+    predicting.write(TRAINING)
+    result = predicting.check(WIDTH=2**17, MB=80_000)
+    weights_mib = 2 * 12 * 2**34 * 4 / 2**20
+    # With gradients, two moments and foreach's temporaries.
+    assert result.tests["test_it"].peak == pytest.approx(5 * weights_mib, rel=0.01)
+    assert result.ret == 1 and "does not fit the A100" in result.text
+    predicting.run(WIDTH=2**17).assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "if loss > 1: pass",
+        "assert loss.item() < 5",
+        "loss.detach().numpy()",
+        "scores[scores > 0]",
+        "scores.argmax(1).tolist()",
+        "range(int(loss))",
+        "scores.unique()",
+    ],
+)
+def test_code_that_depends_on_values_is_named(predicting, code):
+    predicting.write(f"""
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it():
+            scores = nn.Linear(8, 8)(torch.randn(4, 8))
+            loss = scores.sum()
+            {code}
+    """)
+    result = predicting.check()
+    result.assert_outcomes(failed=1)
+    assert "fake=True gives tensors no values" in result.text
+    assert f"at test_it.py:16: {code}" in result.text
+
+
+def test_shared_fixtures_and_other_tests_keep_their_data(predicting):
+    predicting.write("""
+        @pytest.fixture(scope="session")
+        def shared():
+            torch.manual_seed(0)
+            return nn.Linear(1024, 1024)
+
+        @pytest.mark.gpu_budget(fake=True)
+        def test_fake(shared):
+            optimizer = torch.optim.SGD(shared.parameters(), 0.1)
+            for _ in range(2):
+                optimizer.zero_grad()
+                shared(torch.randn(4, 1024)).sum().backward()
+                optimizer.step()
+
+        def test_real(shared):
+            torch.manual_seed(0)
+            assert shared.weight.equal(nn.Linear(1024, 1024).weight)
+    """)
+    predicting.check().assert_outcomes(passed=2)
+
+
+def test_the_largest_batch_of_a_large_model(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=True, gpu="T4")
+        def test_it(profiler):
+            def build(size):
+                return lambda: torch.randn(size, 2**28, device=profiler.device)
+            assert profiler.largest_batch(build) == 14
+    """)
+    predicting.check().assert_outcomes(passed=1)

@@ -1,0 +1,157 @@
+"""Suites that name CUDA, on a machine without it."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is not stood in for")
+
+REDIRECT = "--gpu-budget-redirect-cuda"
+
+TRAINING = """
+    from torch.utils.data import DataLoader, TensorDataset
+    DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    def train(move, kind, pin):
+        torch.manual_seed(0)
+        model = move(nn.Sequential(nn.Linear(256, 1024), nn.Dropout(), nn.Linear(1024, 256)))
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(kind)
+        for (batch,) in DataLoader(TensorDataset(torch.randn(96, 256)), 32, pin_memory=pin):
+            with torch.autocast(kind, torch.float16):
+                loss = model(move(batch)).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert optimizer.state and loss.item() > 0
+
+    pytestmark = pytest.mark.gpu_budget(mb=100)
+    def test_portable(profiler):
+        train(lambda x: x.to(profiler.device), profiler.device.type, False)
+
+    @pytest.mark.skipif(not torch.cuda.is_available(), reason="slow elsewhere")
+    def test_cuda():
+        train(lambda x: x.cuda(), "cuda", True)
+        torch.cuda.synchronize()
+
+    def test_chosen():
+        if DEVICE.type == "cpu":
+            pytest.skip("needs a GPU")
+        train(lambda x: x.to(DEVICE, non_blocking=True), "cuda", True)
+
+    def test_other_reason():
+        pytest.skip("not on Sundays")
+"""
+
+
+def test_code_that_names_cuda_gets_the_same_prediction_as_portable_code(predicting):
+    predicting.write(TRAINING)
+    result = predicting.check(REDIRECT, "-W", "error")
+    result.assert_outcomes(passed=3, skipped=1)
+    assert not torch.cuda.is_available() and not torch._C._len_torch_function_stack()
+    plain = predicting.check()
+    assert [test.peak for test in result.tests.values()] == [
+        *[plain.tests["test_portable"].peak] * 3,
+        None,
+    ]
+    for run in (plain, predicting.pytester.runpytest_inprocess()):
+        run.stdout.fnmatch_lines([f"*2 * skipped for want of a GPU*{REDIRECT}*"])
+    assert "for want of" not in result.text
+    predicting.run(REDIRECT).assert_outcomes(passed=3, skipped=1)
+
+
+IDIOMS = [
+    "x = torch.ones(2, device='cuda'); assert x.is_cuda and x.device == torch.device('cuda:0')",
+    "x = torch.ones(2).cuda(0); assert not x.cpu().is_cuda and x.cpu().numpy().sum() == 2",
+    "x = torch.tensor([1.0], device=0); assert (x + 1).device.type == 'cuda'",
+    "m = nn.Linear(2, 2).to('cuda:0'); assert next(m.parameters()).is_cuda",
+    "m = nn.Linear(2, 2, device='cuda'); m(m.weight).sum().backward(); assert m.bias.grad.is_cuda",
+    "m = nn.Linear(2, 2).cuda().half().cpu(); assert not m.weight.is_cuda",
+    "with torch.device('cuda'): assert nn.Linear(2, 2).weight.is_cuda",
+    "x = torch.empty(2, pin_memory=True).pin_memory(); assert x.cuda(non_blocking=True).is_cuda",
+    "with torch.autocast('cuda'): x = torch.ones(2, 2).cuda(); assert (x @ x).dtype == torch.half",
+    "with torch.cuda.amp.autocast(): assert torch.is_autocast_enabled()",
+    "assert torch.cuda.amp.GradScaler().is_enabled()",
+    "torch.manual_seed(0); torch.cuda.manual_seed_all(0); torch.cuda.set_device(0)",
+    "g = torch.Generator('cuda').manual_seed(0); torch.randn(2, device='cuda', generator=g)",
+    "torch.save(mib(1, 'cuda'), 'x.pt'); assert torch.load('x.pt', map_location='cuda').is_cuda",
+    "e = torch.cuda.Event(enable_timing=True); e.record(); assert e.elapsed_time(e) == 0",
+    "assert 'A100' in torch.cuda.get_device_name() and torch.cuda.is_bf16_supported()",
+    "with torch.cuda.device(0), torch.cuda.nvtx.range('x'), torch.random.fork_rng(): pass",
+    "assert torch.ones(2).type(torch.cuda.FloatTensor).is_cuda",
+    "assert torch.cuda.FloatTensor([1, 2]).is_cuda and torch.cuda.LongTensor(3).shape == (3,)",
+    "m = nn.Linear(2, 2).cuda(); m(m.weight).sum().backward(); "
+    "torch.optim.Adam(m.parameters(), fused=True).step()",
+    "m = nn.DataParallel(nn.Linear(2, 2)).cuda(); assert m(torch.ones(4, 2).cuda()).is_cuda",
+    "x = torch.ones(2, device='cuda', requires_grad=True); "
+    "torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).sum().backward()",
+    "x = torch.ones(2).cuda(); torch.testing.assert_close(x, x.clone()); print(x)",
+    "torch.backends.cudnn.benchmark = False; assert nn.LSTM(2, 2).cuda()(torch.ones(1, 2).cuda())",
+]
+
+
+@pytest.mark.parametrize("measuring", [["--gpu-budget"], []])
+def test_idioms(predicting, measuring):
+    tests = (f"def test_{n}():\n    {code}\n" for n, code in enumerate(IDIOMS))
+    predicting.write("pytestmark = pytest.mark.gpu_budget(mb=100)\n" + "".join(tests))
+    result = predicting.run(REDIRECT, *measuring)
+    reasons = dict(zip(IDIOMS, (test.reason for test in result.tests.values()), strict=True))
+    assert {code: reason for code, reason in reasons.items() if reason} == {}
+
+
+def test_torchs_memory_functions_read_the_prediction(predicting):
+    predicting.write("""
+        SHARED = mib(10).cuda()
+        @pytest.mark.gpu_budget(mb=100)
+        def test_it():
+            assert SHARED.is_cuda and torch.cuda.memory_allocated() == 10 * 2**20
+            mib(40, "cuda")
+            assert torch.cuda.max_memory_allocated() == 50 * 2**20
+            with torch.cuda.stream(torch.cuda.Stream()):
+                mib(20, "cuda")
+            assert torch.cuda.memory_reserved() == 70 * 2**20
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            assert torch.cuda.max_memory_reserved() == 10 * 2**20
+    """)
+    result = predicting.check(REDIRECT)
+    assert (result.ret, result.tests["test_it"].peak) == (0, 50)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch.distributed.init_process_group('nccl')",
+        "torch.cuda.CUDAGraph()",
+        "torch.ones(1).to('cuda:1')",
+        "torch.ops.team.on_cuda(torch.ones(1).cuda())",
+    ],
+)
+def test_what_cannot_be_stood_in_for_names_the_line(predicting, code):
+    predicting.write(f"""
+        @pytest.mark.gpu_budget(mb=100)
+        def test_it(request):
+            library = torch.library.Library("team", "FRAGMENT")
+            request.addfinalizer(library._destroy)
+            library.define("on_cuda(Tensor x) -> Tensor")
+            library.impl("on_cuda", torch.clone, "CUDA")
+            {code}
+    """)
+    result = predicting.check(REDIRECT)
+    result.assert_outcomes(failed=1)
+    assert f"{REDIRECT} cannot stand in for" in result.text
+    assert f"at test_it.py:18: {code}" in result.text
+
+
+def test_fresh_runs_are_redirected_too(predicting):
+    predicting.ini()
+    predicting.use_virtual_clock()
+    predicting.write("""
+        def test_it(profiler, spend):
+            profiler(lambda: (mib(2).cuda(), spend(knob("MS", 10))))
+    """)
+    predicting.update(REDIRECT)
+    assert predicting.check(REDIRECT, MS=15).tests["test_it"].verdicts == {
+        "memory": "pass",
+        "work": "pass",
+        "time": "fail",
+    }
