@@ -138,14 +138,22 @@ def revision(suite, tally, rounds):
 
 def cost(suite, prepare, *args):
     """Seconds of a passing test whose step takes about 10 ms. The median leaves out start-up."""
+    os.environ["SIZE"] = "30"
+    for _ in range(2):
+        step_ms = median_step_ms(run_gate(suite, suite, *GATE, "-k", "ten_ms", "--gpu-budget"))
+        os.environ["SIZE"] = str(round(int(os.environ["SIZE"]) * 10 / step_ms))
     if prepare:
         run_gate(suite, suite, *GATE, "-k", "ten_ms", *prepare)
     report = run_gate(suite, suite, *GATE, "-k", "ten_ms", "--junitxml=junit.xml", *args)
     seconds = [
         float(case.get("time")) for case in ElementTree.parse(suite / "junit.xml").iter("testcase")
     ]
-    step_ms = statistics.median(test["measurements"][0]["step_ms"] for test in report["tests"])
+    step_ms = median_step_ms(report)
     print(f"a {step_ms:.1f} ms step: median {statistics.median(seconds):.2f} s of {seconds}")
+
+
+def median_step_ms(report):
+    return statistics.median(test["measurements"][0]["step_ms"] for test in report["tests"])
 
 
 def main():

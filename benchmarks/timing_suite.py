@@ -65,4 +65,4 @@ def test_peers(benchmark, model, size):
 @pytest.mark.gpu_budget(work=None, growth=None)
 @pytest.mark.parametrize("turn", range(5))
 def test_ten_ms(profiler, turn):
-    profiler(build(mlp, 56))
+    profiler(build(mlp, int(os.environ["SIZE"])))

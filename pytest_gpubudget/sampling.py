@@ -21,6 +21,8 @@ _STABLE = 0.01
 #: Helpers that waited for more than this share of a step have delayed it by an unknown time.
 _DISTURBED = 0.02
 _WARMUP_FACTOR = 1.5
+#: A stray run is slower than the median run by both this ratio and this many median deviations.
+_STRAY_RATIO, _STRAY_DEVIATIONS = 1.15, 6
 
 T = TypeVar("T")
 
@@ -127,6 +129,27 @@ def summarise(
         disturbance=disturbance,
         threads=threads,
     )
+
+
+def without_strays(runs: Sequence[Run]) -> list[Run]:
+    """Leaves out up to a quarter of the runs, if they are far slower than the rest at one pace.
+
+    A virtual machine's host can take the core away unseen, which looks like sleep. One such run
+    would widen the t-test until it is blind.
+    """
+    if len(runs) < 5:
+        return list(runs)
+    parts = runs[0].reference_s
+    paces = (pace.pace(run.reference_s, parts, dict.fromkeys(parts, 1)) for run in runs)
+    costs = [
+        math.log(pace.rescale(run.cost_s, run.busy or 0, its_pace))
+        for run, its_pace in zip(runs, paces, strict=True)
+    ]
+    middle = median(costs)
+    deviation = median(abs(each - middle) for each in costs)
+    limit = middle + max(math.log(_STRAY_RATIO), _STRAY_DEVIATIONS * deviation)
+    kept = [run for run, each in zip(runs, costs, strict=True) if each <= limit]
+    return kept if 4 * len(kept) >= 3 * len(runs) else list(runs)
 
 
 def paired_costs(new: Sequence[Step], old: Sequence[Step]) -> tuple[float, float]:

@@ -243,7 +243,17 @@ def test_a_slowdown_is_caught_beside_prediction(predicting):
     """)
     predicting.update()
     assert predicting.check().tests["test_it"].verdicts["time"] == "pass"
+    assert len(predicting.processes("ran")) == 3  # Predicted steps cannot clear it.
     assert predicting.check(MS=15).tests["test_it"].verdicts["time"] == "fail"
+
+
+def test_steps_after_the_window_count_as_plain_ones(predicting):
+    predicting.write("""
+        def test_call(profiler): profiler(lambda: mib(1, profiler.device), steps=30)
+        def test_loop(profiler): [mib(1, profiler.device) for _ in profiler.steps(range(30))]
+    """)
+    runs = [test.measurements[0]["run"] for test in predicting.check().tests.values()]
+    assert [run["was_predicting"] for run in runs] == [False, True]
 
 
 SEARCH = """

@@ -1,5 +1,6 @@
 """Sampling and the timing verdicts, on made-up and seeded numbers."""
 
+import itertools
 import random
 from collections import Counter
 from dataclasses import replace
@@ -224,3 +225,18 @@ def test_a_baseline_from_the_first_reference_step_still_gates_and_is_renewed():
     assert [judge(lambda ms=ms: run(ms), old).verdict for ms in (10, 15)] == ["pass", "fail"]
     samples = timing.Samples("x", run(), fresh=[run()] * timing.RUNS)
     assert timing.update(samples, 0.1, old, AGAINST)[0] == record()
+
+
+def test_a_stray_run_is_replaced_in_a_baseline_and_hides_no_slowdown():
+    def with_a_stray(ms):
+        factors = itertools.chain([1, 1.01, 1.6], itertools.cycle([0.99, 1, 1.01]))
+        return lambda: run(ms * next(factors))
+
+    baseline = record(with_a_stray(10))
+    assert len(baseline.runs_ms) == timing.RUNS and max(baseline.runs_ms) < 10.2
+    assert judge(with_a_stray(12), baseline).verdict == "fail"
+
+
+def test_runs_that_are_often_slow_are_no_strays():
+    runs = [run(ms) for ms in (10, 10, 15, 10, 15, 10, 15, 10)]
+    assert sampling.without_strays(runs) == runs

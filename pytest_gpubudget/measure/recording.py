@@ -49,7 +49,7 @@ class Recording:
 
     def start_timing(self, with_reference: bool) -> None:
         """Only the steps from here on go into the run."""
-        self._overhead_s = self._backend.overhead_s()
+        self._overhead_before_s = self._overhead_after_s = self._backend.overhead_s()
         self.stopwatch = Stopwatch(self._backend.synchronize, with_reference)
 
     @property
@@ -63,6 +63,7 @@ class Recording:
 
     def end_step(self) -> None:
         self.times_s.append(self.stopwatch.stop())
+        self._overhead_after_s = self._backend.overhead_s()
         if self._counts is not None:
             self._counts.end_step()
         if self._host is not None:
@@ -100,7 +101,9 @@ class Recording:
         cpu_percent = 100 * (_cpu_s() - self._cpu_s) / max(clock.now() - self._opened, 1e-9)
         gpu, run = self._backend.status(), None
         if steps := self.stopwatch.settled_steps(on_gpu=gpu is not None):
-            run = run_of(steps, (self._backend.overhead_s() - self._overhead_s) / len(steps), gpu)
+            run = run_of(
+                steps, (self._overhead_after_s - self._overhead_before_s) / len(steps), gpu
+            )
             was_predicting = self._memory.source == "predicted" and run.overhead_s > 0
             step_s = self.plain_step_s or run.step_s
             run = replace(run, step_s=step_s, was_predicting=was_predicting)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from pytest_gpubudget import pace, stats
+from pytest_gpubudget import pace, sampling, stats
 from pytest_gpubudget.model import Check, Run, TimeBaseline, Work
 from pytest_gpubudget.units import counted, format_change, format_duration
 from pytest_gpubudget.verdict.against import Against
@@ -49,8 +49,11 @@ class Samples:
     @property
     def runs(self) -> list[Run]:
         """The undisturbed runs, if there are enough of them to go by."""
-        clear = [run for run in self.fresh if run.is_clear]
-        return clear if len(clear) >= RUNS // 2 else self.fresh or [self.first]
+        return clear if len(clear := self.clear) >= RUNS // 2 else self.fresh or [self.first]
+
+    @property
+    def clear(self) -> list[Run]:
+        return sampling.without_strays([run for run in self.fresh if run.is_clear])
 
     @property
     def step_s(self) -> float:
@@ -189,7 +192,7 @@ def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Ag
 
 
 def update_needs_run(samples: Samples) -> bool:
-    clear = sum(run.is_clear for run in samples.fresh)
+    clear = len(samples.clear)
     # Further runs replace disturbed ones, unless the machine is busy all the time.
     return len(samples.fresh) < RUNS or (0 < clear < RUNS and len(samples.fresh) < LOOKS[-1])
 
