@@ -40,10 +40,16 @@ def test_peers(profiler, case):
     with profiler.measure():
         case.run(profiler.device)
     tracker = MemTracker()
-    # It refuses to see a model run twice, unless its statistics by module are reset in between.
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(
-        lambda *_: None if tracker._mod_tracker.parents - {"Global"} else tracker.reset_mod_stats()
-    )
+
+    def between_passes(module, _):
+        """It refuses to see a model run twice, unless its statistics by module are reset."""
+        modules = tracker._mod_tracker
+        if module in tracker.memory_tracking and not (
+            modules.is_bw or modules.parents - {"Global"}
+        ):
+            tracker.reset_mod_stats()
+
+    hook = torch.nn.modules.module.register_module_forward_pre_hook(between_passes)
     with hook, tracker:
         case.run(profiler.device)
     profiler.extra_info["peak"] = tracker.get_tracker_snapshot("peak")[profiler.device]["Total"]

@@ -59,6 +59,8 @@ def test_a_model_that_is_larger_than_any_machine(predicting):
         "scores.argmax(1).tolist()",
         "range(int(loss))",
         "scores.unique()",
+        "scores.to_sparse()",
+        "nn.utils.rnn.pack_sequence([scores])",
     ],
 )
 def test_code_that_depends_on_values_is_named(predicting, code):
@@ -73,6 +75,18 @@ def test_code_that_depends_on_values_is_named(predicting, code):
     result.assert_outcomes(failed=1)
     assert "fake=True gives tensors no values" in result.text
     assert f"at test_it.py:16: {code}" in result.text
+
+
+def test_torchs_own_checks_and_step_sizes_need_no_values(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it():
+            model = nn.Linear(8, 8)
+            policy = torch.distributions.Categorical(logits=torch.compile(model)(torch.randn(4, 8)))
+            policy.log_prob(policy.sample()).sum().backward()
+            torch.optim.Adafactor(model.parameters()).step()
+    """)
+    predicting.check().assert_outcomes(passed=1)
 
 
 def test_shared_fixtures_and_other_tests_keep_their_data(predicting):

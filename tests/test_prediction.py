@@ -164,6 +164,8 @@ def test_what_cannot_be_derived_is_named(predicting):
         def test_linear(): nn.Linear(8, 8)(torch.ones(8))
         def test_convolution(): nn.Conv2d(3, 3, 3)(torch.ones(1, 3, 8, 8))
         def test_gru(): nn.GRU(8, 8)(torch.ones(2, 2, 8))
+        def test_autocast():
+            with torch.autocast("cuda"): test_linear()
         def test_custom(gpubudget_device): twice(torch.ones(8, device=gpubudget_device))
     """)
     result = predicting.check()
@@ -172,6 +174,7 @@ def test_what_cannot_be_derived_is_named(predicting):
         ([], True),
         (["cuDNN convolution workspaces"], False),
         (["cuDNN RNNs"], False),
+        (['autocast("cuda"), which is off without --gpu-budget-redirect-cuda'], False),
         (["team::twice"], False),
     ]
     assert "Not derived, so the real peak may differ: cuDNN convolution" in result.text
@@ -183,7 +186,10 @@ def test_the_users_allocator_settings_apply(predicting):
         def test_it(profiler):
             for size in (40, 60, 80):
                 mib(size, profiler.device)
+                if knob("EMPTY", 0):
+                    torch.cuda.empty_cache()
     """)
+    assert predicting.check(EMPTY=1).tests["test_it"].by_kind["budget"]["value"] == 80 * 2**20
     assert predicting.check().tests["test_it"].by_kind["budget"]["value"] == 180 * 2**20
     result = predicting.check(PYTORCH_ALLOC_CONF="expandable_segments:True")
     assert result.tests["test_it"].by_kind["budget"]["value"] == 80 * 2**20

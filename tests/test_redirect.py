@@ -1,7 +1,11 @@
 """Suites that name CUDA, on a machine without it."""
 
+import shutil
+
 import pytest
 import torch
+
+from pytest_gpubudget.measure.compiled import COMPILES_UNDER_MODE
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is not stood in for")
 
@@ -85,6 +89,7 @@ IDIOMS = [
     "x = torch.ones(2, device='cuda', requires_grad=True); "
     "torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).sum().backward()",
     "x = torch.ones(2).cuda(); torch.testing.assert_close(x, x.clone()); print(x)",
+    "with torch.autocast('cuda'): nn.LSTM(8, 8).cuda()(torch.ones(2, 2, 8).cuda())",
     "torch.backends.cudnn.benchmark = False; assert nn.LSTM(2, 2).cuda()(torch.ones(1, 2).cuda())",
 ]
 
@@ -140,6 +145,25 @@ def test_what_cannot_be_stood_in_for_names_the_line(predicting, code):
     result.assert_outcomes(failed=1)
     assert f"{REDIRECT} cannot stand in for" in result.text
     assert f"at test_it.py:18: {code}" in result.text
+
+
+@pytest.mark.skipif(not COMPILES_UNDER_MODE, reason="this torch is too old for that")
+@pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
+def test_compiled_code_is_redirected(predicting):
+    predicting.write("""
+        class Net(nn.Linear):
+            def forward(self, x):
+                with torch.autocast("cuda", torch.bfloat16):
+                    y = super().forward(x)
+                return y + torch.ones(8, device="cuda") + torch.ones(8, device=x.device)
+
+        def test_it(profiler):
+            model = torch.compile(Net(8, 8).cuda(), fullgraph=True)
+            x = torch.ones(4, 8).cuda()
+            assert profiler(lambda: model(x).sum().backward(), steps=30).peak_mb > 16
+            assert model(x).is_cuda
+    """)
+    predicting.check(REDIRECT, fresh=True).assert_outcomes(passed=1)
 
 
 def test_fresh_runs_are_redirected_too(predicting):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from pytest_gpubudget.predict.tracer import Tracer
 #: Prediction over real peak, less one, on the published peaks whose operators are all derived.
 #: benchmarks/prediction.py fails if one of them falls outside.
 ERROR_RANGE = (-0.001, 0.001)
+_CUDA_AUTOCAST = 'autocast("cuda"), which is off without --gpu-budget-redirect-cuda'
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -65,7 +67,24 @@ class PredictedBackend(DispatchBackend):
         self._hooks.callback(self._leave)
         self._hooks.enter_context(self._composites.installed())
         self._hooks.enter_context(placing(self._placer))
+        if not Placer.redirects:
+            self._watch_calls_for_cuda()
         super()._install()
+
+    def _watch_calls_for_cuda(self) -> None:
+        """Portable code makes these unconditionally, as they do nothing without a GPU."""
+        tracer, start = self._tracer, torch.autocast.__init__
+
+        @wraps(start)  # torch.compile reads its signature.
+        def start_autocast(it: Any, device_type: Any, *args: Any, **kwargs: Any) -> None:
+            if device_type == "cuda" and kwargs.get("enabled", args[1] if args[1:] else True):
+                tracer.not_derived.add(_CUDA_AUTOCAST)
+            start(it, device_type, *args, **kwargs)
+
+        self._hooks.enter_context(patched(torch.autocast, "__init__", start_autocast))
+        for module in (torch.cuda, torch.cuda.memory):
+            empty = patched(module, "empty_cache", lambda: tracer.settle().empty_cache())
+            self._hooks.enter_context(empty)
 
     def _leave(self) -> None:
         self._tracked_s = self.overhead_s()

@@ -11,7 +11,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -41,6 +41,7 @@ _CACHED_SHAPES = 4096
 #: MAP_NORESERVE, without which Linux refuses a mapping that is larger than the machine.
 _FLAGS = {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
+_UNSHAPED = ("_sparse_", "_to_sparse", "_pack_padded_sequence")
 _NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -68,13 +69,23 @@ def _still_unknown(self: Unknown, other: object = 0) -> Any:
     return self if other is None or isinstance(other, int | float) else NotImplemented
 
 
+def _decide(name: str) -> Callable[..., Any]:
+    def decide(self: Unknown, *others: object) -> Any:
+        # An optimizer only picks a step size by it, as Adafactor does.
+        if not frames.caller((frames.OWN,)).startswith(frames.TORCH + "optim"):
+            _refuse("a decision on .item()")
+        return getattr(float, name)(self, *others)
+
+    return decide
+
+
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Unknown, f"__{_name}__", _still_unknown)
     setattr(Unknown, f"__r{_name}__", _still_unknown)
 for _name in ("neg", "pos", "abs", "round"):
     setattr(Unknown, f"__{_name}__", _still_unknown)
 for _name in ("bool", "lt", "le", "gt", "ge", "eq", "ne", "index", "int"):
-    setattr(Unknown, f"__{_name}__", lambda *_: _refuse("a decision on .item()"))
+    setattr(Unknown, f"__{_name}__", _decide(f"__{_name}__"))
 
 
 class _Shape(NamedTuple):
@@ -128,6 +139,8 @@ class NoData(TorchDispatchMode):
             patched(NoData, "current", self),
             # It draws again until every value is within bounds.
             patched(torch.nn.init, "_no_grad_trunc_normal_", lambda t, *_, **__: _drawn(t)),
+            patched(torch.distributions.Distribution, "_validate_args", False),
+            _eagerly(),
             function_mode(_Values),
             self,
         ):
@@ -161,6 +174,8 @@ class NoData(TorchDispatchMode):
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return None  # No gradient is infinite, so GradScaler takes its step.
         has_values = not any(map(self.lacks_data, inputs))
+        if not has_values and name.startswith(_UNSHAPED):
+            _refuse("a sparse or packed tensor")
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         written = _written(func, args, kwargs)
         if written and name != "resize_" and name.endswith("_"):
@@ -225,6 +240,14 @@ class NoData(TorchDispatchMode):
     def _forget(self, *tensors: Tensor) -> None:
         for storage in (t.untyped_storage() for t in tensors if torch._C._has_storage(t)):
             self._empty[id(storage)] = storage
+
+
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    """Compiled kernels would read the memory, and code that cannot compile once never does."""
+    stance = getattr(torch.compiler, "set_stance", None)
+    with stance("force_eager") if stance else nullcontext():
+        yield
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -186,6 +186,16 @@ class Placer:
         dtype = getattr(torch, name.removeprefix("torch.cuda.")).dtype
         return self._move(Where.DEVICE, Tensor.to, (args[0], dtype), {})
 
+    def _lstm(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Whether oneDNN has a 16-bit LSTM depends on the processor, so it is never asked."""
+        is_narrow = torch.is_autocast_enabled("cpu") or args[0].element_size() < 4
+        was_enabled = torch._C._get_mkldnn_enabled()
+        torch._C._set_mkldnn_enabled(was_enabled and not is_narrow)
+        try:
+            return self._run(None, func, args, kwargs)
+        finally:
+            torch._C._set_mkldnn_enabled(was_enabled)
+
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args[0].clone() if self.redirects else func(*args, **kwargs)
 
@@ -244,6 +254,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.cpu: Placer._cpu,
     Tensor.cuda: Placer._cuda,
     Tensor.type: Placer._type,
+    torch.lstm: Placer._lstm,
     Tensor.pin_memory: Placer._pin,
     torch._C._nn._parse_to: Placer._parse_to,
     torch.device: Placer._new_device,

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -134,6 +135,10 @@ def _record_stream(tensor: torch.Tensor, stream: _Stream) -> None:
             Tracer.current.share_with_a_stream(tensor)
 
 
+def _card(default: Card) -> Card:
+    return Tracer.current.card if Tracer.current else default
+
+
 def _properties(card: Card) -> SimpleNamespace:
     return SimpleNamespace(
         name=f"{card.name} (predicted)",
@@ -148,9 +153,7 @@ def _properties(card: Card) -> SimpleNamespace:
 
 def _functions(default: Card) -> dict[str, Callable[..., Any]]:
     """Stand-ins for `torch.cuda`."""
-
-    def card() -> Card:
-        return Tracer.current.card if Tracer.current else default
+    card = partial(_card, default)
 
     def free_and_total() -> tuple[int, int]:
         total = card().memory_bytes
@@ -169,7 +172,6 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         "empty_cache": lambda: _allocator().empty_cache(),
         "get_device_capability": lambda: card().capability,
         "get_device_name": lambda: _properties(card()).name,
-        "get_device_properties": lambda: _properties(card()),
         "get_rng_state": torch.get_rng_state,
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "initial_seed": torch.initial_seed,
@@ -203,14 +205,14 @@ def _whatever_it_is_given(read: Callable[[], object]) -> Callable[..., object]:
     return lambda *_, **__: read()
 
 
-def _outside_torch(answer: object, truth: Callable[..., Any]) -> Callable[..., Any]:
+def _outside_torch(stand_in: Callable[..., Any], truth: Callable[..., Any]) -> Callable[..., Any]:
     """torch itself is told the truth, so that it never reaches for CUDA."""
 
     def either(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return answer
+        if torch.compiler.is_dynamo_compiling():
+            return stand_in()
         is_inside = sys._getframe(1).f_code.co_filename.startswith((frames.TORCH, frames.OWN))
-        return truth(*args, **kwargs) if is_inside else answer
+        return truth(*args, **kwargs) if is_inside else stand_in()
 
     return either
 
@@ -233,11 +235,12 @@ def _replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
         modules = (cuda, cuda.memory, cuda.random, accelerator)
         yield from ((module, name, function) for module in modules if name in vars(module or int))
     for module, name, answer in (
-        *((module, "is_available", True) for module in (cuda, accelerator)),
-        *((module, "device_count", 1) for module in (cuda, accelerator)),
-        (cuda, "is_initialized", True),
-        (accelerator, "current_accelerator", torch.device("cuda")),
-        (accelerator, "current_device_index", 0),
+        *((module, "is_available", lambda: True) for module in (cuda, accelerator)),
+        *((module, "device_count", lambda: 1) for module in (cuda, accelerator)),
+        (cuda, "is_initialized", lambda: True),
+        (cuda, "get_device_properties", lambda: _properties(_card(default))),
+        (accelerator, "current_accelerator", lambda: torch.device("cuda")),
+        (accelerator, "current_device_index", lambda: 0),
     ):
         if hasattr(module, name):
             yield module, name, _outside_torch(answer, getattr(module, name))
@@ -257,6 +260,7 @@ def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
     autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
     is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
 
+    @wraps(autocast)  # torch.compile reads its signature.
     def start_autocast(self: Any, device_type: Any, dtype: Any = None, *a: Any, **k: Any) -> None:
         if device_type == "cuda" and dtype is None:
             dtype = get_dtype("cpu" if is_enabled("cpu") else "cuda")
@@ -265,14 +269,18 @@ def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
     def start_scaler(self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
         scaler(self, _on_the_cpu(device), *args, **kwargs)
 
+    def meant(device_type: str) -> Any:
+        """torch.compile saves and restores each device's own state."""
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if not is_traced and frames.caller((frames.OWN,)).startswith(frames.TORCH + "_"):
+            return device_type
+        return _on_the_cpu(device_type)
+
     def dtype_of(device_type: str = "cuda") -> torch.dtype:
-        return get_dtype(_on_the_cpu(device_type) if is_enabled("cpu") else device_type)
+        return get_dtype(meant(device_type) if is_enabled("cpu") else device_type)
 
     def is_on(device_type: str = "cuda") -> bool:
-        is_torchs = not torch.compiler.is_compiling() and frames.caller((frames.OWN,)).startswith(
-            frames.TORCH + "_"  # torch.compile saves and restores each device's own.
-        )
-        return is_enabled(device_type if is_torchs else _on_the_cpu(device_type))
+        return is_enabled(meant(device_type))
 
     yield torch.autocast, "__init__", start_autocast
     yield torch.amp.GradScaler, "__init__", start_scaler
@@ -328,11 +336,19 @@ def _distributed() -> Iterator[tuple[Any, str, Any]]:
     yield torch.distributed, "init_process_group", start_without_nccl
 
 
+def _show_dynamo_the_real_functions() -> None:
+    """It makes its tables of torch's functions once, and would keep the stand-ins in them."""
+    from torch._dynamo import trace_rules
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+    trace_rules.get_torch_obj_rule_map()
+    TorchInGraphFunctionVariable._get_handlers()
+
+
 @contextmanager
 def redirecting(default: Card) -> Iterator[None]:
     """`default` is the card that code is told of outside a measured test."""
-    import torch._dynamo  # noqa: F401 (it has to see the real torch.cuda when it is imported)
-
+    _show_dynamo_the_real_functions()
     with ExitStack() as stack:
         for owner, name, value in list(_replacements(default)):
             stack.enter_context(patched(owner, name, value))
