@@ -230,7 +230,7 @@ class NoData(TorchDispatchMode):
     def _without_data(self, shape: _Shape) -> Tensor:
         tensor = torch.empty(0, dtype=shape.dtype, device="cpu")
         if shape.bytes < _OWN_MAPPING_BYTES:
-            storage = torch.UntypedStorage(shape.bytes)
+            storage = torch.zeros(shape.bytes, dtype=torch.uint8, device="cpu").untyped_storage()
         else:
             untouched = mmap.mmap(-1, shape.bytes, **_FLAGS)
             storage = torch.frombuffer(untouched, dtype=torch.uint8).untyped_storage()

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial, wraps
-from types import SimpleNamespace
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any, NoReturn
 
 import torch
@@ -20,11 +16,9 @@ from pytest_gpubudget import frames
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.errors import CannotPredict
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import tuning
-from pytest_gpubudget.predict.allocator import Allocator, Watermark
-from pytest_gpubudget.predict.placement import CUDA, Placer, cannot_stand_in, placing
+from pytest_gpubudget.predict import cuda_module
+from pytest_gpubudget.predict.placement import Placer, cannot_stand_in, placing
 from pytest_gpubudget.predict.places import MARKS
-from pytest_gpubudget.predict.tracer import STREAM, Tracer
 
 __tracebackhide__ = True
 
@@ -34,187 +28,6 @@ _NEEDS_A_GPU = re.compile(
     r"|with arguments from the 'CPU' backend|active drivers|CUDA (is )?not available|\bNCCL\b",
     re.IGNORECASE,
 )
-
-
-class _Event:
-    def __init__(self, *_: object, **__: object) -> None:
-        self._at = 0.0
-
-    def record(self, stream: object = None) -> None:
-        self._at = time.perf_counter()
-
-    def elapsed_time(self, end: _Event) -> float:
-        return (end._at - self._at) * 1e3
-
-    def query(self) -> bool:
-        return True
-
-    def wait(self, stream: object = None) -> None:
-        """All work is done when its call returns."""
-
-    def synchronize(self) -> None:
-        _synchronize()
-
-
-class _Stream:
-    """Each has a cache and a cuBLAS workspace of its own."""
-
-    _numbers = itertools.count(1)
-    device = CUDA
-
-    def __init__(self, *_: object, stream_id: int | None = None, **__: object) -> None:
-        self.stream_id = self.cuda_stream = next(self._numbers) if stream_id is None else stream_id
-        self._outer: list[int] = []
-
-    def __enter__(self) -> _Stream:
-        self._outer.append(STREAM.number)
-        STREAM.number = self.stream_id
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        STREAM.number = self._outer.pop()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Stream) and other.stream_id == self.stream_id
-
-    def __hash__(self) -> int:
-        return self.stream_id
-
-    def record_event(self, event: _Event | None = None) -> _Event:
-        event = event or _Event()
-        event.record()
-        return event
-
-    query, synchronize = _Event.query, _Event.synchronize
-    wait_stream = wait_event = _Event.wait
-
-
-class _Device(nullcontext[None]):
-    def __init__(self, device: object) -> None:
-        super().__init__()
-        _use(device)
-
-
-def _use(device: object) -> None:
-    Placer(MARKS, may_name_it=True).meaning(None if device == -1 else device)
-
-
-def _allocator() -> Allocator:
-    """Outside a measured test nothing is followed, and the device looks empty."""
-    return Tracer.current.settle() if Tracer.current else Allocator(tuning.Tuning())
-
-
-def _peaks() -> Watermark:
-    _allocator()
-    return Tracer.current.users_mark if Tracer.current else Watermark()
-
-
-def _synchronize(*_: object, **__: object) -> None:
-    _allocator().synchronize()
-
-
-def _tune(change: Callable[[tuning.Tuning], tuning.Tuning]) -> None:
-    if Tracer.current is not None:
-        Tracer.current.tune(change(Tracer.current.allocator.tuning))
-
-
-def _statistics() -> dict[str, int]:
-    now, peaks = _allocator(), _peaks()
-    figures = {"num_alloc_retries": now.retries, "num_ooms": 0}
-    for name, current, peak in (
-        *((name, now.allocated, peaks.allocated) for name in ("allocated", "active")),
-        ("reserved", now.reserved, peaks.reserved),
-    ):
-        figures |= {f"{name}_bytes.all.current": current, f"{name}_bytes.all.peak": peak}
-    return figures
-
-
-def _record_stream(tensor: torch.Tensor, stream: _Stream) -> None:
-    if Tracer.current is not None:
-        with torch._C.DisableTorchFunction():
-            Tracer.current.share_with_a_stream(tensor)
-
-
-def _card(default: Card) -> Card:
-    return Tracer.current.card if Tracer.current else default
-
-
-def _properties(card: Card) -> SimpleNamespace:
-    return SimpleNamespace(
-        name=f"{card.name} (predicted)",
-        major=card.capability[0],
-        minor=card.capability[1],
-        total_memory=card.memory_bytes,
-        multi_processor_count=card.multiprocessors,
-        max_threads_per_multi_processor=card.threads_per_multiprocessor,
-        warp_size=32,
-    )
-
-
-def _functions(default: Card) -> dict[str, Callable[..., Any]]:
-    """Stand-ins for `torch.cuda`."""
-    card = partial(_card, default)
-
-    def free_and_total() -> tuple[int, int]:
-        total = card().memory_bytes
-        return max(0, total - card().context_bytes - _allocator().reserved), total
-
-    readings: dict[str, Callable[[], object]] = {
-        **dict.fromkeys(("init", "ipc_collect", "set_rng_state", "set_rng_state_all"), type(None)),
-        **dict.fromkeys(("reset_accumulated_memory_stats", "set_sync_debug_mode"), type(None)),
-        **dict.fromkeys(
-            ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
-            lambda: _allocator().reset(_peaks()),
-        ),
-        "current_device": lambda: 0,
-        "current_stream": lambda: _Stream(stream_id=STREAM.number),
-        "default_stream": lambda: _Stream(stream_id=0),
-        "empty_cache": lambda: _allocator().empty_cache(),
-        "get_device_capability": lambda: card().capability,
-        "get_device_name": lambda: _properties(card()).name,
-        "get_rng_state": torch.get_rng_state,
-        "get_rng_state_all": lambda: [torch.get_rng_state()],
-        "initial_seed": torch.initial_seed,
-        "is_bf16_supported": lambda: card().capability >= (8, 0),
-        "is_current_stream_capturing": lambda: False,
-        "max_memory_allocated": lambda: _peaks().allocated,
-        "max_memory_reserved": lambda: _peaks().reserved,
-        "mem_get_info": free_and_total,
-        "memory_allocated": lambda: _allocator().allocated,
-        "memory_reserved": lambda: _allocator().reserved,
-        "memory_stats": _statistics,
-        "memory_summary": lambda: f"Predicted for {card().name}: {_statistics()}",
-        "synchronize": _synchronize,
-    }
-    return {name: _whatever_it_is_given(read) for name, read in readings.items()} | {
-        "Event": _Event,
-        "Stream": _Stream,
-        "device": _Device,
-        "set_device": _use,
-        "stream": lambda stream: stream or nullcontext(),
-        "set_stream": lambda stream: setattr(STREAM, "number", stream.stream_id),
-        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
-        "set_per_process_memory_fraction": lambda fraction, device=None: _tune(
-            lambda old: replace(old, share=fraction)
-        ),
-        "_set_allocator_settings": lambda text: _tune(lambda _: tuning.parse(text)),
-    }
-
-
-def _whatever_it_is_given(read: Callable[[], object]) -> Callable[..., object]:
-    return lambda *_, **__: read()
-
-
-def _outside_torch(stand_in: Callable[..., Any], truth: Callable[..., Any]) -> Callable[..., Any]:
-    """torch itself is told the truth, so that it never reaches for CUDA."""
-
-    def either(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return stand_in()
-        is_inside = sys._getframe(1).f_code.co_filename.startswith((frames.TORCH, frames.OWN))
-        return truth(*args, **kwargs) if is_inside else stand_in()
-
-    return either
 
 
 def _refusing(what: str) -> Callable[..., NoReturn]:
@@ -229,27 +42,10 @@ def _on_the_cpu(device: Any) -> Any:
 
 
 def _replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
-    cuda: Any = torch.cuda
-    accelerator = getattr(torch, "accelerator", None)
-    for name, function in _functions(default).items():
-        modules = (cuda, cuda.memory, cuda.random, accelerator)
-        yield from ((module, name, function) for module in modules if name in vars(module or int))
-    for module, name, answer in (
-        *((module, "is_available", lambda: True) for module in (cuda, accelerator)),
-        *((module, "device_count", lambda: 1) for module in (cuda, accelerator)),
-        (cuda, "is_initialized", lambda: True),
-        (cuda, "get_device_properties", lambda: _properties(_card(default))),
-        (accelerator, "current_accelerator", lambda: torch.device("cuda")),
-        (accelerator, "current_device_index", lambda: 0),
-    ):
-        if hasattr(module, name):
-            yield module, name, _outside_torch(answer, getattr(module, name))
-    for name in ("range_push", "range_pop", "mark"):
-        yield cuda.nvtx, name, lambda *_: 0
+    yield from cuda_module.replacements(default)
     for name in ("graph", "make_graphed_callables"):
-        yield cuda, name, _refusing("a CUDA graph")
-    yield cuda.CUDAGraph, "__new__", _refusing("a CUDA graph")
-    yield torch.Tensor, "record_stream", _record_stream
+        yield torch.cuda, name, _refusing("a CUDA graph")
+    yield torch.cuda.CUDAGraph, "__new__", _refusing("a CUDA graph")
     yield from _mixed_precision()
     yield from _data()
     yield from _tensor_types()

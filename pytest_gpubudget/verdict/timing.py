@@ -30,7 +30,7 @@ _DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.08, 0.4
 #: The reference can gain more from a faster machine than a step does. To fail a test, only this
 #: power of such a pace is believed.
 _FASTER_BELIEVED = 0.9
-#: The reference follows a long step less well: it is a millisecond in many, from cold memory.
+#: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 
 
