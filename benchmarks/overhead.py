@@ -16,15 +16,16 @@ import torch
 from harness import ROOT
 from tabulate import tabulate
 
-from pytest_gpubudget import Profiler, stats
+from pytest_gpubudget import Profiler, cards, stats
 from pytest_gpubudget.measure.cpu import CpuBackend
 from pytest_gpubudget.measure.meter import Meter
+from pytest_gpubudget.measure.predicted import PredictedBackend
 
 sys.path.insert(0, str(ROOT / "examples"))
 from trading.bars import synthetic_bars
 from trading.workloads import WORKLOADS
 
-CPU = torch.device("cpu")
+CPU = Profiler("cpu").device
 
 # Whole pytest sessions with and without the plugin, in turns. Each is a fork of one process that
 # has imported only pytest, which keeps the interpreter's own start out of the noise.
@@ -63,10 +64,12 @@ def seconds(step):
     return time.perf_counter() - began
 
 
-def tracking(step, pairs=15):
+def tracking(build, backend, pairs=15):
     """Tracked over plain steps, taken in turns."""
-    meter, times = Meter(CpuBackend()), {True: [], False: []}
+    meter, times = Meter(backend), {True: [], False: []}
     with meter.active():
+        meter.begin("counters on")
+        step = build().step
         step()
         for _ in range(pairs):
             for is_tracked in random.sample([True, False], 2):
@@ -107,8 +110,9 @@ def main():
     bars, rows = synthetic_bars(), []
     for name, workload in WORKLOADS.items():
         build = lambda: workload(bars, CPU, 1.0)  # noqa: B023, E731
-        rows.append((name, tracking(build().step), *timed_and_identical(build)))
-    headers = ("example", "tracked ÷ plain", "step", "timed ÷ own clock", "bit-identical")
+        ratios = [tracking(build, b) for b in (CpuBackend(), PredictedBackend(cards.find("A100")))]
+        rows.append((name, *ratios, *timed_and_identical(build)))
+    headers = ("example", "CPU bytes", "predicting", "step", "timed ÷ own clock", "bit-identical")
     print(tabulate(rows, headers, disable_numparse=True))
 
 

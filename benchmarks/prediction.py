@@ -1,6 +1,6 @@
 """Predicted GPU memory against real figures, and what predicting costs.
 
-    python benchmarks/prediction.py [DATA]    # about three minutes
+    python benchmarks/prediction.py [DATA]    # about six minutes
 
 DATA holds cuda-traces/ and published-peaks/; it is ../shared/data unless given.
 """
@@ -100,13 +100,14 @@ def published(suite, data):
     return is_close and is_same and in_range
 
 
-def cost(suite):
-    rows = []
-    for selection in ("7b-1]", "7b-10]", "mlp-200]", "mlp-2000]"):
-        ((name, test),) = run(suite, f"test_cost and {selection}", OMP_NUM_THREADS=1).items()
-        figures = test["extra_info"]
-        peak = memory(test)["peak_allocated_bytes"]
-        rows.append((name, figures["seconds"], figures["host_bytes"] / MIB, peak / MIB))
+def cost(suite, turns=3):
+    """Medians of fresh processes that take turns, as the machine's speed changes."""
+    figures = {name: [] for name in ("7b-1", "7b-10", "mlp-200", "mlp-2000")}
+    for name in [*figures] * turns:
+        test = run(suite, f"test_cost and {name}]", OMP_NUM_THREADS=1)[name]
+        seconds, host_bytes = (test["extra_info"][key] for key in ("seconds", "host_bytes"))
+        figures[name].append((seconds, host_bytes / MIB, memory(test)["peak_allocated_bytes"] / MIB))
+    rows = [(n, *map(statistics.median, zip(*f, strict=True))) for n, f in figures.items()]
     headers = ("model and steps", "seconds", "host MiB beyond imports", "predicted MiB")
     print(tabulate(rows, headers, floatfmt=",.1f"))
     is_linear = all(rows[n + 1][1] <= 10 * rows[n][1] for n in (0, 2))

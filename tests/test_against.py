@@ -177,3 +177,14 @@ def test_ctrl_c_leaves_nothing_behind(repo):
     session.send_signal(signal.SIGINT)
     assert "1 test: 1 interrupted" in session.communicate()[0]
     assert (session.returncode, repo.leftovers()) == (pytest.ExitCode.INTERRUPTED, [])
+
+
+def test_both_sides_are_predicted(repo):
+    repo.gpu = None
+    repo.write(TEST.replace("model.MIB", "model.MIB, profiler.device"))
+    write_model(".")
+    commit()
+    write_model(".", mib=11)
+    check = repo.run(AGAINST).tests["test_it"].by_kind["memory"]
+    assert (check["verdict"], check["reference"], check["value"]) == ("fail", 2**22, 12 * 2**20)
+    assert "predicted for A100" in check["message"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import statistics
 import sys
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -61,8 +62,12 @@ class WorkCounter:
     def __init__(self, sees_compiles: bool) -> None:
         self.sees_compiles = sees_compiles
         self.totals: Totals = {name: defaultdict(int) for name in COUNTERS}
+        #: The measurements that still want steps counted.
+        self.readers: weakref.WeakSet[StepCounts] = weakref.WeakSet()
 
     def count(self, operator: Operator, args: Any, result: Any) -> None:
+        if not self.readers:
+            return
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and not is_users(file := frame.f_code.co_filename):
             if operator.syncs and file.startswith(_OPTIMIZERS):
@@ -106,6 +111,7 @@ class StepCounts:
         self._first: Totals = {}
         self._last: Totals = {}
         self._compiles = 0
+        counter.readers.add(self)
 
     def begin_step(self) -> None:
         if len(self._steps) < MAX_STEPS:
@@ -119,6 +125,8 @@ class StepCounts:
             self._first = self._before
         step = {n: sum(self._last[n].values()) - sum(self._before[n].values()) for n in COUNTERS}
         self._steps.append(step | {"recompiles": max(0, _graphs_compiled() - self._compiles)})
+        if len(self._steps) == MAX_STEPS:
+            self._counter.readers.discard(self)
 
     def _snapshot(self) -> Totals:
         return {name: dict(sites) for name, sites in self._counter.totals.items()}
