@@ -46,7 +46,7 @@ def test_from_recording_to_a_slowdown(timed):
     assert timed.leftovers() == []
     recorded = timed.baselines()
 
-    for harmless in ({}, {"MS": 10.4}, {"PACE": 1.7}):
+    for harmless in ({}, {"MS": 10.4}, {"PACE": 1.5}):
         assert verdicts(timed.check(**harmless)) == ["pass"] * 3
         assert timed.processes("ran") == [os.getpid()] * 3
     assert verdicts(timed.check(MS=5)) == ["improved"] * 3

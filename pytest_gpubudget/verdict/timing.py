@@ -24,12 +24,13 @@ BLIND = 3
 
 # Deviations between the day of the baseline and today, which the runs of one day cannot show:
 # of any step, of computing on one thread and on several, and per unit of change in the pace,
-# which is rough where a part of the reference is missing.
+# which is rough where a part of the reference is missing. A faster pace counts squared, as a step
+# follows a small change well and a doubling badly.
 _DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
-_DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.08, 0.4
-#: The reference can gain more from a faster machine than a step does. To fail a test, only this
-#: power of such a pace is believed.
-_FASTER_BELIEVED = 0.9
+_DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.1, 0.4
+#: A step feels a change of pace a little less than the reference does: to this power. To fail a
+#: test, a slower pace is allowed for in full.
+_FOLLOWED = 0.9
 #: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 
@@ -86,7 +87,7 @@ class _Evidence:
         busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
         threaded = runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1
         scaled = statistics.fmean(run.busy or 0 for run in runs)
-        per_pace = _DRIFT_PER_SLOWER if self.pace > 1 else _DRIFT_PER_FASTER
+        per_pace = _DRIFT_PER_SLOWER if self.pace > 1 else _DRIFT_PER_FASTER * math.log(self.pace)
         self.drift = math.hypot(
             _DRIFT,
             busy * (_DRIFT_THREADS if threaded or is_rough else _DRIFT_ONE_THREAD),
@@ -281,11 +282,11 @@ def _baseline_of(samples: Samples, torch: str) -> TimeBaseline:
 
 
 def _most(run: Run, its_pace: float) -> float:
-    return pace.rescale(run.cost_s, run.busy or 0, its_pace)
+    return pace.rescale(run.cost_s, run.busy or 0, its_pace**_FOLLOWED)
 
 
 def _least(run: Run, its_pace: float) -> float:
-    its_pace = max(its_pace, its_pace**_FASTER_BELIEVED)
+    its_pace = max(its_pace, its_pace**_FOLLOWED)
     # A slower host may or may not slow such a step, so it can only ever excuse one.
     return pace.rescale(
         run.least_s, float(its_pace > 1) if run.busy is None else run.busy, its_pace
