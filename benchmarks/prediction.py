@@ -106,7 +106,9 @@ def cost(suite, turns=3):
     for name in [*figures] * turns:
         test = run(suite, f"test_cost and {name}]", OMP_NUM_THREADS=1)[name]
         seconds, host_bytes = (test["extra_info"][key] for key in ("seconds", "host_bytes"))
-        figures[name].append((seconds, host_bytes / MIB, memory(test)["peak_allocated_bytes"] / MIB))
+        figures[name].append(
+            (seconds, host_bytes / MIB, memory(test)["peak_allocated_bytes"] / MIB)
+        )
     rows = [(n, *map(statistics.median, zip(*f, strict=True))) for n, f in figures.items()]
     headers = ("model and steps", "seconds", "host MiB beyond imports", "predicted MiB")
     print(tabulate(rows, headers, floatfmt=",.1f"))

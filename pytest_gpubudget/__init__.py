@@ -6,15 +6,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_gpubudget.comparison import Comparison
     from pytest_gpubudget.profiler import Profiler
     from pytest_gpubudget.result import Result
 
 __version__ = "0.1.0"
-__all__ = ["Profiler", "Result", "__version__"]
+__all__ = ["Comparison", "Profiler", "Result", "__version__"]
 
 
 def __getattr__(name: str) -> Any:
     # pytest imports this package at every start, and Profiler imports torch.
-    if name in ("Profiler", "Result"):
+    if name in ("Comparison", "Profiler", "Result"):
         return getattr(import_module(f"{__name__}.{name.lower()}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -42,9 +42,14 @@ def place(file: str, line: int) -> str:
     return f"{os.path.basename(file)}:{line}"
 
 
+def source(file: str, line: int) -> str:
+    linecache.checkcache(file)
+    return linecache.getline(file, line).strip()
+
+
 def users_line(raised: TracebackType | None = None) -> str:
     """`train.py:52: the source`, for the user's innermost frame in a traceback, or else here."""
     frames = traceback.walk_tb(raised) if raised else [*traceback.walk_stack(sys._getframe())][::-1]
     places = [(frame.f_code.co_filename, line) for frame, line in frames]
     file, line = ([each for each in places if is_users(each[0])] or places)[-1]
-    return f"{place(file, line)}: {linecache.getline(file, line).strip()}"
+    return f"{place(file, line)}: {source(file, line)}"

@@ -6,9 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from pytest_gpubudget.details import (
+    Composition,
+    CompositionBaseline,
+    Leak,
+    Profile,
+    ProfileBaseline,
+    Sample,
+    Snapshot,
+    Tally,
+)
+
 Source = Literal["measured", "predicted", "cpu"]
 Metric = Literal["allocated", "reserved", "process"]
-Kind = Literal["budget", "memory", "time", "work"]
+Kind = Literal["budget", "memory", "time", "leak", "work"]
 Verdict = Literal["pass", "fail", "improved", "inconclusive", "no-baseline"]
 
 COUNTERS = ("operators", "flops", "bytes", "syncs")
@@ -57,8 +68,6 @@ class Prediction:
     context_bytes: int
     #: Whether the reserved peak and the context fit the card.
     fits: bool | None = None
-    #: How often the allocator had to empty its cache to make room.
-    allocator_retries: int = 0
     #: What the test used whose memory on CUDA cannot be derived.
     not_derived: tuple[str, ...] = ()
     #: Prediction over real peak, less one, as seen on published peaks; None where none apply.
@@ -82,6 +91,15 @@ class Memory(Peaks):
     #: The part of the peaks that earlier tests added to shared fixtures.
     inherited_bytes: int = 0
     prediction: Prediction | None = None
+    #: At the end: the share of reserved memory that is free, but stuck in part-used segments.
+    fragmentation: float | None = None
+    #: How often the allocator had to empty its cache to make room.
+    allocator_retries: int | None = None
+
+    @property
+    def efficiency(self) -> float | None:
+        allocated, reserved = self.peak_allocated_bytes, self.peak_reserved_bytes
+        return allocated / reserved if allocated and reserved else None
 
 
 @dataclass(frozen=True)
@@ -90,6 +108,8 @@ class Host:
     growth_bytes: int | None = None
     #: CPU time over wall time: 200 is two busy cores.
     cpu_percent: float | None = None
+    #: Of the whole machine, in the same unit.
+    io_wait_percent: float | None = None
 
 
 class Step(NamedTuple):
@@ -179,6 +199,19 @@ class Measurement:
     items: float | None = None
     #: What a search for the largest batch found. Its peak is that batch's, and has no baseline.
     largest_batch: int | None = None
+    composition: Composition | None = None
+    series: tuple[Sample, ...] = ()
+    leak: Leak | None = None
+    profile: Profile | None = None
+    #: The numbers that its optimizers train.
+    parameters: int | None = None
+    sections: dict[str, Tally] = field(default_factory=dict)
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+
+    @property
+    def slowest_section(self) -> str | None:
+        """By total time."""
+        return max(self.sections, key=lambda name: self.sections[name].total_s, default=None)
 
     @property
     def items_per_s(self) -> float | None:
@@ -198,6 +231,9 @@ class WorkBaseline:
 class MemoryBaseline(Peaks):
     torch: str = ""
     work: WorkBaseline | None = None
+    composition: CompositionBaseline | None = None
+    #: Bytes a step, by "device" or "host"; empty without a leak, and None if that is not known.
+    leak_bytes: dict[str, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -213,6 +249,7 @@ class TimeBaseline:
     #: The runs are only upper bounds, as the machine was busy throughout.
     disturbed: bool = False
     reference_version: int = 1
+    profile: ProfileBaseline | None = None
 
 
 @dataclass(frozen=True)

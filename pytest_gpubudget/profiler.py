@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from pytest_gpubudget import cards
+from pytest_gpubudget.arguments import check_count, check_name, check_step, is_number
 from pytest_gpubudget.cards import Card
+from pytest_gpubudget.comparison import Comparison
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
+from pytest_gpubudget.measure import clock, comparing
 from pytest_gpubudget.measure.backend import backend_for, resolve_device
+from pytest_gpubudget.measure.comparing import Builder
 from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, Repeater, as_loss
@@ -53,6 +55,9 @@ class Profiler:
         card = cards.find(gpu) if isinstance(gpu, str) else gpu
         self._meter = None if unmeasured else meter or Meter(backend_for(actual, card))
         self._is_repeating = False
+        #: Every comparison so far.
+        self.comparisons: list[Comparison] = []
+        self._sections: list[str] = []
 
     def __call__(
         self,
@@ -69,9 +74,9 @@ class Profiler:
         samples until the median is stable or a time cap is met. `items` is samples a step.
         """
         __tracebackhide__ = True
-        _check_step(step)
-        _check_count("steps", steps, least=1)
-        _check_count("warmup", warmup, least=0)
+        check_step(step)
+        check_count("steps", steps, least=1)
+        check_count("warmup", warmup, least=0)
         result = self._new_result(name, items)
         self._is_repeating = True
         try:
@@ -129,6 +134,76 @@ class Profiler:
             yield result
             self._meter.end_step(recording)
 
+    @contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        """Times a named part of a step. Inside another, it is called `outer/inner`."""
+        __tracebackhide__ = True
+        check_name(name)
+        if self._meter is None:
+            yield
+            return
+        self._sections.append(name)
+        self._meter.backend.synchronize()
+        began = clock.now()
+        try:
+            yield
+            self._meter.backend.synchronize()
+        finally:
+            self._sections.pop()
+        self.record(name, clock.now() - began)
+
+    def record(self, name: str, seconds: float) -> None:
+        """Adds a duration that you have timed yourself to the section of this name."""
+        __tracebackhide__ = True
+        check_name(name)
+        if not (is_number(seconds) and 0 <= seconds < math.inf):
+            raise SettingError(f"seconds: expected a number that is not negative, got {seconds!r}")
+        for recording in self._meter.recordings if self._meter else ():
+            recording.add_section("/".join([*self._sections, name]), float(seconds))
+
+    def snapshot(self, name: str) -> None:
+        """Notes the memory that is in use now. Of one name, the last in a tracked step is kept."""
+        __tracebackhide__ = True
+        check_name(name)
+        for recording in self._meter.recordings if self._meter else ():
+            recording.take_snapshot(name)
+
+    def compare(
+        self, builders: Mapping[str, Builder], baseline: str | None = None, *, steps: int = 50
+    ) -> Comparison:
+        """Measures variants, each a function that builds and returns a step.
+
+        Each is built twice: alone, for its memory, and then beside the others, to be timed in
+        turns for `steps` steps. `baseline` is the first unless given.
+        """
+        __tracebackhide__ = True
+        if not (
+            isinstance(builders, Mapping) and builders and all(map(callable, builders.values()))
+        ):
+            raise SettingError("compare needs a dict of names and functions that build a step")
+        for name in builders:
+            check_name(name)
+        baseline = next(iter(builders)) if baseline is None else baseline
+        if baseline not in builders:
+            raise SettingError(f"baseline: {baseline!r} is not one of {', '.join(builders)}")
+        check_count("steps", steps, least=2)
+        if (meter := self._meter) is None:
+            for name, build in builders.items():
+                comparing.built(name, build)()
+            return Comparison(baseline, unmeasured=self._unmeasured)
+        if meter.is_measuring or meter.settings.fake:
+            cause = "inside another measurement" if meter.is_measuring else "with fake=True"
+            raise GpuBudgetError(f"compare cannot run {cause}")
+        with meter.active(lambda: [Holding("the variants", reachable([builders]), [])]):
+            peaks = {}
+            for name, build in builders.items():
+                result = self._new_result(name, None)
+                result._measurement = comparing.memory_of(meter, result.name, build)
+                peaks[name] = result._measurement.memory.peak_allocated_bytes
+            times_s = comparing.times_of(meter, builders, steps)
+        self.comparisons.append(Comparison(baseline, comparing.variants(times_s, peaks, baseline)))
+        return self.comparisons[-1]
+
     def largest_batch(
         self,
         build_step: Callable[[int], Callable[[], object]],
@@ -146,7 +221,7 @@ class Profiler:
         if not callable(build_step):
             kind = type(build_step).__name__
             raise SettingError(f"largest_batch needs a function of the batch size, got a {kind}")
-        _check_count("limit", limit, least=1)
+        check_count("limit", limit, least=1)
         own_budget = parse_keywords({"mb": mb})["budget_bytes"]
         if (meter := self._meter) is not None and meter.is_measuring:
             raise GpuBudgetError("largest_batch cannot run inside another measurement")
@@ -176,11 +251,9 @@ class Profiler:
         __tracebackhide__ = True
         if self._is_repeating:
             raise GpuBudgetError("A measurement cannot begin inside the step of profiler(step)")
-        if name is not None and not (isinstance(name, str) and name):
-            raise SettingError(f"name: expected a string that is not empty, got {name!r}")
-        if items is not None and not (
-            isinstance(items, numbers.Real) and not isinstance(items, bool) and 0 < items < math.inf
-        ):
+        if name is not None:
+            check_name(name)
+        if items is not None and not (is_number(items) and 0 < items < math.inf):
             raise SettingError(f"items: expected a number above zero, got {items!r}")
         unique = stem = name or DEFAULT_NAME
         count = 1
@@ -189,27 +262,3 @@ class Profiler:
             unique = f"{stem}#{count}"
         self.results[unique] = Result(unique, self._unmeasured)
         return self.results[unique]
-
-
-def _check_step(step: object) -> None:
-    __tracebackhide__ = True
-    if not callable(step):
-        raise SettingError(
-            f"profiler(step) needs a function, got a {type(step).__name__}: pass step, not step()"
-        )
-    if (
-        inspect.iscoroutinefunction(step)
-        or inspect.isgeneratorfunction(step)
-        or inspect.isasyncgenfunction(step)
-    ):
-        raise SettingError(
-            "profiler(step) cannot run an async or generator function: use "
-            "`for _ in profiler.steps(range(n))` or `with profiler.measure()` around it"
-        )
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    __tracebackhide__ = True
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if value is not None and not (is_whole and value >= least):
-        raise SettingError(f"{name}: expected a whole number of at least {least}, got {value!r}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn
 
+from pytest_gpubudget.details import Composition, Leak, Profile, Sample, Snapshot, Tally
+from pytest_gpubudget.diagnose import advice, patterns, steps
 from pytest_gpubudget.errors import GpuBudgetError
 from pytest_gpubudget.model import GpuStatus, Measurement, Prediction, Source
 from pytest_gpubudget.units import MIB
@@ -49,6 +51,52 @@ class Result:
     def prediction(self) -> Prediction | None:
         """For predicted peaks: the card, whether the test fits it, and what was not derived."""
         return self._read("prediction").memory.prediction
+
+    @property
+    def composition(self) -> Composition | None:
+        """What the peak is made of. On a GPU only the report has it."""
+        return self._read("composition").composition
+
+    @property
+    def series(self) -> tuple[Sample, ...]:
+        return self._read("series").series
+
+    @property
+    def pattern(self) -> patterns.Pattern | None:
+        return patterns.of(self._read("pattern"))
+
+    @property
+    def leak(self) -> Leak | None:
+        return self._read("leak").leak
+
+    @property
+    def profile(self) -> Profile | None:
+        """Time by phase, layer, operator and line. On a GPU only the report has it."""
+        return self._read("profile").profile
+
+    @property
+    def advice(self) -> advice.Advice:
+        return advice.of(self._read("advice"))
+
+    @property
+    def statistics(self) -> steps.Statistics | None:
+        return steps.statistics_of(self._read("statistics"))
+
+    @property
+    def convergence(self) -> steps.Convergence | None:
+        return steps.convergence_of(self._read("convergence").losses)
+
+    @property
+    def sections(self) -> dict[str, Tally]:
+        return dict(self._read("sections").sections)
+
+    @property
+    def slowest_section(self) -> str | None:
+        return self._read("slowest_section").slowest_section
+
+    @property
+    def snapshots(self) -> dict[str, Snapshot]:
+        return dict(self._read("snapshots").snapshots)
 
     @property
     def largest_batch(self) -> int | None:

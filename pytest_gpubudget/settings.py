@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from pytest_gpubudget import cards, units
 from pytest_gpubudget.cards import Card
@@ -32,6 +32,10 @@ class Settings:
     #: The card to predict for without a GPU; None judges plain CPU tensor bytes.
     gpu: Card | None = None
     fake: bool = False
+    leaks: Literal["new", "any"] | None = "new"
+    #: The most samples in the series of memory, and the steps in one until it is full.
+    samples: int = 256
+    sample_every: int = 1
 
 
 Parser = Callable[[object], Any]
@@ -69,6 +73,24 @@ def _metric(value: object) -> str:
     return str(name)
 
 
+def _leaks(value: object) -> str | None:
+    if _is_none(value) or value is False:
+        return None
+    if not isinstance(value, str) or (name := value.strip().lower()) not in ("new", "any"):
+        raise SettingError(f'expected "new", "any" or None, got {value!r}')
+    return name
+
+
+def _whole(least: int) -> Parser:
+    def parse(value: object) -> int:
+        text = str(value).strip() if isinstance(value, int | str) else ""
+        if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) >= least):
+            raise SettingError(f"expected a whole number of at least {least}, got {value!r}")
+        return int(text)
+
+    return parse
+
+
 def _flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise SettingError(f"expected True or False, got {value!r}")
@@ -95,11 +117,10 @@ _KEYWORDS: dict[str, tuple[str, Parser]] = {
     "rerun": ("rerun", _flag),
     "gpu": ("gpu", _card),
     "fake": ("fake", lambda value: value is not None and _flag(value)),
+    "leaks": ("leaks", _leaks),
+    "samples": ("samples", _whole(least=16)),
+    "sample_every": ("sample_every", _whole(least=1)),
 }
-
-# Names of the fixed interface whose feature does not exist. Turning one off is accepted, as
-# that is what happens; asking for one is an error, so that nobody believes it is checked.
-_UNSUPPORTED = {"leaks": "leak detection"}
 
 
 def parse_keywords(
@@ -114,12 +135,8 @@ def parse_keywords(
                 fields[name] = _card(value, own_cards) if keyword == "gpu" else parse(value)
             except ValueError as error:
                 raise SettingError(f"{keyword}: {error}") from None
-        elif keyword not in _UNSUPPORTED:
+        else:
             close = difflib.get_close_matches(keyword.lower(), _KEYWORDS, n=1)
             hint = f"did you mean {close[0]!r}? " if close else ""
             raise SettingError(f"unknown keyword {keyword!r} ({hint}known: {', '.join(_KEYWORDS)})")
-        elif not (_is_none(value) or value is False):
-            raise SettingError(
-                f"{keyword}={value!r}: {_UNSUPPORTED[keyword]} is not supported by this version"
-            )
     return fields

@@ -176,6 +176,7 @@ def test_fresh_runs_are_redirected_too(predicting):
     predicting.update(REDIRECT)
     assert predicting.check(REDIRECT, MS=15).tests["test_it"].verdicts == {
         "memory": "pass",
+        "leak": "pass",
         "work": "pass",
         "time": "fail",
     }

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from pytest_gpubudget.baselines.format import BaselineFile, decode, encode
 from pytest_gpubudget.baselines.store import Key, Store
+from pytest_gpubudget.details import CATEGORIES, CompositionBaseline, ProfileBaseline
 from pytest_gpubudget.errors import BaselineError
 from pytest_gpubudget.model import COUNTERS, Count, MemoryBaseline, TimeBaseline, WorkBaseline
 
@@ -29,10 +30,25 @@ works = st.builds(
     torch=names,
     recompiles=st.none() | st.integers(0, 9),
 )
-memories = st.builds(MemoryBaseline, sizes, st.none() | sizes, st.none(), names, st.none() | works)
+compositions = st.builds(
+    CompositionBaseline,
+    st.dictionaries(st.sampled_from(CATEGORIES), sizes),
+    st.dictionaries(names, sizes, max_size=2),
+)
+memories = st.builds(
+    MemoryBaseline,
+    *(sizes, st.none() | sizes, st.none(), names, st.none() | works, st.none() | compositions),
+    st.none() | st.dictionaries(st.sampled_from(["device", "host"]), sizes),
+)
 runs = st.lists(times, min_size=2, max_size=8).map(tuple)
 parts = st.fixed_dictionaries({"python": times}, optional={"memory": times})
-timings = st.builds(TimeBaseline, runs, runs, parts, parts, st.integers(1, 9), names, st.booleans())
+tables = st.dictionaries(names, times, max_size=2)
+profiles = st.none() | st.builds(ProfileBaseline, *[tables] * 4, st.dictionaries(names, names))
+timings = st.builds(
+    TimeBaseline,
+    *(runs, runs, parts, parts, st.integers(1, 9), names, st.booleans()),
+    *(st.integers(1, 2), profiles),
+)
 
 
 def files(baselines):

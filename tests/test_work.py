@@ -67,7 +67,7 @@ def test_flops_that_torchs_registry_misses_or_overcounts(work, flops):
 def test_a_sync_fails_without_a_timing_baseline_and_its_line_is_named(suite):
     suite.write(TRAINING)
     suite.update()
-    assert suite.check().tests["test_it"].verdicts == {"work": "pass"}
+    assert suite.check().tests["test_it"].verdicts == {"work": "pass", "leak": "pass"}
     result = suite.check(SYNCS=1)
     assert result.tests["test_it"].verdicts == {"work": "fail"}
     lines = (suite.path / "test_it.py").read_text().splitlines()
@@ -99,7 +99,7 @@ def test_with_another_torch_version_growth_is_only_reported(suite):
     path = suite.path / "baselines/memory/cpu/test_it.json"
     path.write_text(path.read_text().replace(json.dumps(torch.__version__), '"2.4.0"'))
     result = suite.check(SYNCS=1)
-    assert (result.ret, result.tests["test_it"].verdicts) == (0, {"work": "inconclusive"})
+    assert (result.ret, result.tests["test_it"].verdicts["work"]) == (0, "inconclusive")
     assert "host syncs 0 → 6" in result.text
     suite.update()
     assert suite.check(SYNCS=1).ret == 1

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, fields
+from functools import partial
 from typing import Any, Literal
 
+from pytest_gpubudget.details import CATEGORIES, CompositionBaseline, ProfileBaseline
 from pytest_gpubudget.errors import BaselineError
-from pytest_gpubudget.model import COUNTERS, Count, MemoryBaseline, TimeBaseline, WorkBaseline
+from pytest_gpubudget.model import (
+    COUNTERS,
+    Count,
+    MemoryBaseline,
+    TimeBaseline,
+    WorkBaseline,
+)
 from pytest_gpubudget.pace import PARTS
 
 SCHEMA = 1
@@ -42,6 +51,8 @@ def _figures(baseline: Baseline | WorkBaseline) -> dict[str, Any]:
     figures = {k: v for k, v in vars(baseline).items() if v is not None and v is not False}
     if "work" in figures:
         figures["work"] = _figures(figures["work"])
+    for key in figures.keys() & {"composition", "profile"}:
+        figures[key] = vars(figures[key])
     for name, count in figures.pop("counts", {}).items():
         figures[name] = count.low if count.low == count.high else astuple(count)
     return figures
@@ -104,9 +115,45 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _memory(figures: dict[str, Any], where: str) -> MemoryBaseline:
     known = {item.name for item in fields(MemoryBaseline)}
     _expect_keys(figures, where, required={"peak_allocated_bytes", "torch"}, known=known)
-    peaks = {k: _whole(v, f"{where} > {k}") for k, v in figures.items() if k.startswith("peak")}
+    peaks: dict[str, Any] = {
+        k: _whole(v, f"{where} > {k}") for k, v in figures.items() if k.startswith("peak")
+    }
     work = _work(figures["work"], f"{where} > work") if "work" in figures else None
-    return MemoryBaseline(**peaks, torch=_text(figures["torch"], f"{where} > torch"), work=work)
+    readers = {"composition": _composition, "leak_bytes": _leak_bytes}
+    details: dict[str, Any] = {
+        key: read(figures[key], f"{where} > {key}")
+        for key, read in readers.items()
+        if key in figures
+    }
+    torch = _text(figures["torch"], f"{where} > torch")
+    return MemoryBaseline(**peaks, torch=torch, work=work, **details)
+
+
+def _table(value: object, where: str, read: Callable[[Any, str], Any]) -> dict[Any, Any]:
+    return {key: read(each, f"{where} > {key}") for key, each in _object(value, where).items()}
+
+
+def _leak_bytes(value: object, where: str) -> dict[str, int]:
+    _expect_keys(sizes := _table(value, where, _whole), where, set(), known={"device", "host"})
+    return sizes
+
+
+def _composition(value: object, where: str) -> CompositionBaseline:
+    _expect_keys(_object(value, where), where, required={"categories", "tensors"})
+    sizes = _table(value, where, partial(_table, read=_whole))
+    _expect_keys(sizes["categories"], f"{where} > categories", set(), known=set(CATEGORIES))
+    return CompositionBaseline(**sizes)
+
+
+def _profile(value: object, where: str) -> ProfileBaseline:
+    figures = _object(value, where)
+    _expect_keys(figures, where, required={item.name for item in fields(ProfileBaseline)})
+    return ProfileBaseline(
+        **{
+            key: _table(each, f"{where} > {key}", _text if key == "settings" else _positive)
+            for key, each in figures.items()
+        }
+    )
 
 
 def _work(value: object, where: str) -> WorkBaseline:
@@ -135,7 +182,9 @@ def _count(value: object, where: str) -> Count:
 
 def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
     known = {item.name for item in fields(TimeBaseline)}
-    _expect_keys(figures, where, required=known - {"disturbed", "reference_version"}, known=known)
+    _expect_keys(
+        figures, where, required=known - {"disturbed", "reference_version", "profile"}, known=known
+    )
     disturbed = figures.get("disturbed", False)
     if not isinstance(disturbed, bool):
         raise BaselineError(f"{where} > disturbed should be true or false, not {_shown(disturbed)}")
@@ -147,6 +196,9 @@ def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
         threads=_whole(figures["threads"], f"{where} > threads"),
         torch=_text(figures["torch"], f"{where} > torch"),
         disturbed=disturbed,
+        profile=_profile(figures["profile"], f"{where} > profile")
+        if "profile" in figures
+        else None,
         reference_version=_whole(
             figures.get("reference_version", 1), f"{where} > reference_version"
         ),

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from pytest_gpubudget.baselines.format import Entry, FileKind
+from pytest_gpubudget.details import Category, CompositionBaseline, ProfileBaseline
+from pytest_gpubudget.diagnose import memory as causes
 from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.model import Check, Measurement, MemoryBaseline
 from pytest_gpubudget.settings import Settings
-from pytest_gpubudget.verdict import ceiling, memory, timing, work
+from pytest_gpubudget.verdict import ceiling, leak, memory, timing, work
 from pytest_gpubudget.verdict.against import Against
 
 #: What one process measured, by name.
@@ -23,7 +25,7 @@ class Reruns(Protocol):
     def timed(self, index: int) -> Measured: ...
 
     def counted(self, revision: bool) -> Measured:
-        """With the counters, which a GPU's own run lacks."""
+        """Instrumented: with the counters, which a GPU's own run lacks, and sampled lines."""
 
     def of_revision(self) -> Measured: ...
 
@@ -37,6 +39,7 @@ class Judgement:
     checks: list[Check] = field(default_factory=list)
     #: What was asked for, or could be expected, and was not checked.
     not_checked: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     #: What an update should store if the test passes.
     baselines: dict[FileKind, Entry] = field(default_factory=dict)
 
@@ -62,6 +65,10 @@ class Trial:
         self.settings = settings
         self.reruns = reruns
         self.against = against
+        #: What a failure is explained against, by measurement.
+        self.old_composition: dict[str, CompositionBaseline | None] = {}
+        self.old_profile: Callable[[str], ProfileBaseline | None] = lambda name: None
+        self._instrumented: dict[bool, Measured | RunError] = {}
         self.samples = [
             timing.Samples(m.name, m.run, m.work) for m in measurements if m.run is not None
         ]
@@ -114,18 +121,33 @@ class Trial:
         if not self.settings.rerun:
             self.judgement.not_checked.append("work is not counted on a GPU, as rerun is off")
             return measurements
-        try:
-            counted = self.reruns.counted(revision)
-        except RunError as error:
+        if isinstance(error := self._instrumented_run(revision), RunError):
             self.judgement.add(Check("work", "inconclusive", f"Work was not counted: {error}"))
+        return self.instrumented(measurements, revision)
+
+    def instrumented(
+        self, measurements: Sequence[Measurement], revision: bool = False
+    ) -> Sequence[Measurement]:
+        """With what only an instrumented fresh run can tell, if one can be had."""
+        if not self.settings.rerun or isinstance(run := self._instrumented_run(revision), RunError):
             return measurements
-        return [replace(m, work=counted.get(m.name, m).work) for m in measurements]
+        return [merged(m, run[m.name]) if m.name in run else m for m in measurements]
+
+    def _instrumented_run(self, revision: bool) -> Measured | RunError:
+        if revision not in self._instrumented:
+            try:
+                self._instrumented[revision] = self.reruns.counted(revision)
+            except RunError as error:
+                self._instrumented[revision] = error
+        return self._instrumented[revision]
 
     def compare(self, measurement: Measurement, baseline: MemoryBaseline | None) -> None:
-        """The figures that are exact: memory and counters."""
+        """The figures that are exact: memory, leaks and counters."""
         if measurement.largest_batch is not None:
             return
+        self.old_composition[measurement.name] = baseline.composition if baseline else None
         self.judgement.add(memory.check_growth(measurement, self.settings, baseline, self.against))
+        self.check_leak(measurement, baseline.leak_bytes if baseline else None)
         if self.settings.work is not None and measurement.work is not None and baseline is not None:
             self.judgement.add(
                 work.check(
@@ -136,3 +158,44 @@ class Trial:
                     self.against,
                 )
             )
+
+    def check_leak(self, measurement: Measurement, old: Mapping[str, int] | None) -> None:
+        check, warning = leak.check(measurement, self.settings, old, self.against)
+        self.judgement.add(check)
+        self.judgement.warnings += [warning] if warning else []
+
+    def with_details(self, baseline: MemoryBaseline, measurement: Measurement) -> MemoryBaseline:
+        if baseline.composition is None and measurement.composition is not None:
+            baseline = replace(baseline, composition=causes.baseline_of(measurement.composition))
+        if leak.is_judged(measurement, self.settings):
+            return replace(baseline, leak_bytes=leak.baseline_of(measurement, baseline.leak_bytes))
+        return baseline
+
+
+def merged(own: Measurement, instrumented: Measurement) -> Measurement:
+    if own.memory.source != "measured":
+        return replace(own, profile=instrumented.profile)
+    # What the tensors leave of a GPU's peak is workspaces and rounding.
+    if (composition := instrumented.composition) is not None:
+        rest = (own.memory.peak_allocated_bytes or 0) - sum(composition.categories.values())
+        workspace: dict[Category, int] = {"workspace": rest}
+        composition = replace(
+            composition,
+            categories=composition.categories | workspace,
+            phases={name: each | workspace for name, each in composition.phases.items()},
+        )
+        composition = composition if rest >= 0 else None
+    is_whole = len(instrumented.series) == len(own.series)
+    return replace(
+        own,
+        work=instrumented.work,
+        profile=instrumented.profile,
+        composition=composition,
+        leak=instrumented.leak or own.leak,
+        series=tuple(
+            replace(sample, peak_bytes=seen.peak_bytes, categories=seen.categories)
+            for sample, seen in zip(own.series, instrumented.series, strict=True)
+        )
+        if is_whole
+        else own.series,
+    )

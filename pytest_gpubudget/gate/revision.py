@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from pytest_gpubudget.details import ProfileBaseline
+from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import NoSuchTest, RunError
 from pytest_gpubudget.gate.common import Measured, Trial
 from pytest_gpubudget.model import Check, Kind, Measurement, MemoryBaseline, Verdict
@@ -22,6 +24,11 @@ def check(trial: Trial) -> None:
         _not_compared(trial, "inconclusive", f"Not compared with {name}: {error}")
         return
 
+    def old_profile(name: str) -> ProfileBaseline | None:
+        sides = trial.instrumented([m for m in found if m.name == name], revision=True)
+        return next((time.baseline_of(side.profile) for side in sides if side.profile), None)
+
+    trial.old_profile = old_profile
     judgement.measurements = trial.with_counters(judgement.measurements)
     old = {m.name: m for m in trial.with_counters(found, revision=True)}
     for measurement in judgement.measurements:
@@ -42,6 +49,9 @@ def check(trial: Trial) -> None:
 def _not_compared(trial: Trial, verdict: Verdict, message: str, name: str | None = None) -> None:
     kinds: list[Kind] = ["memory"] if trial.slowdown is None else ["memory", "time"]
     trial.judgement.add(*(Check(kind, verdict, message, name) for kind in kinds))
+    for measurement in trial.judgement.measurements:
+        if name in (None, measurement.name):
+            trial.check_leak(measurement, None)
 
 
 def _as_baseline(trial: Trial, old: Measurement) -> MemoryBaseline | None:
@@ -49,7 +59,8 @@ def _as_baseline(trial: Trial, old: Measurement) -> MemoryBaseline | None:
         return None
     torch = trial.against.torch
     counters = None if old.work is None else work.baseline_of(old.work, torch)
-    return replace(memory.baseline_of(old.memory, trial.settings, torch), work=counters)
+    baseline = replace(memory.baseline_of(old.memory, trial.settings, torch), work=counters)
+    return trial.with_details(baseline, old)
 
 
 def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) -> None:

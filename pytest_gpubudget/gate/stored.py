@@ -8,9 +8,10 @@ from typing import Any
 
 from pytest_gpubudget.baselines.format import Entry, FileKind
 from pytest_gpubudget.baselines.store import Key, Store
+from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import BaselineError
 from pytest_gpubudget.gate.common import Trial
-from pytest_gpubudget.model import Check, Measurement, MemoryBaseline
+from pytest_gpubudget.model import Check, Measurement, MemoryBaseline, TimeBaseline
 from pytest_gpubudget.verdict import memory, timing, work
 
 
@@ -36,6 +37,7 @@ def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: st
     key = key_for("time", environment, nodeid)
     if slowdown is None or (times := _load(trial, store, key)) is None:
         return
+    trial.old_profile = lambda name: times[name].profile if name in times else None
     trial.take_runs(
         lambda s: s.name in times and timing.needs_run(s, slowdown, times[s.name], trial.against)
     )
@@ -52,6 +54,8 @@ def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: st
 def update(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
     judgement, slowdown = trial.judgement, trial.slowdown
     old = _load(trial, store, key_for("memory", environment, nodeid))
+    for measurement in judgement.measurements:
+        trial.check_leak(measurement, None)
     times = None if slowdown is None else _load(trial, store, key_for("time", environment, nodeid))
     if old is None or judgement.failed:
         return
@@ -69,7 +73,14 @@ def update(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: s
         recorded, result = timing.update(samples, slowdown, times.get(samples.name), trial.against)
         judgement.add(result)
         if recorded is not None:
-            entry[samples.name] = recorded
+            entry[samples.name] = _with_profile(trial, samples.name, recorded)
+
+
+def _with_profile(trial: Trial, name: str, baseline: TimeBaseline) -> TimeBaseline:
+    if baseline.profile is not None:
+        return baseline
+    (found,) = trial.instrumented([m for m in trial.judgement.measurements if m.name == name])
+    return replace(baseline, profile=time.baseline_of(found.profile) if found.profile else None)
 
 
 def _exact_baseline(
@@ -86,7 +97,7 @@ def _exact_baseline(
             measurement.name, measurement.work, settings.work, counters, torch
         )
         trial.judgement.add(result)
-    return None if new is None else replace(new, work=counters)
+    return None if new is None else trial.with_details(replace(new, work=counters), measurement)
 
 
 def _load(trial: Trial, store: Store, key: Key) -> dict[str, Any] | None:

@@ -10,11 +10,13 @@ from typing import Protocol
 import torch
 
 from pytest_gpubudget.cards import Card
+from pytest_gpubudget.census import Census
 from pytest_gpubudget.errors import SettingError
 from pytest_gpubudget.measure.cpu import CpuBackend
 from pytest_gpubudget.measure.cuda import CudaBackend
 from pytest_gpubudget.measure.predicted import PredictedBackend
 from pytest_gpubudget.measure.tensors import Holding
+from pytest_gpubudget.measure.timeline import Timeline
 from pytest_gpubudget.measure.work import WorkCounter
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
 from pytest_gpubudget.predict.placement import NAMED
@@ -24,6 +26,13 @@ class Backend(Protocol):
     device: torch.device
     #: Whether tracking memory makes a step take longer.
     slows_steps: bool
+
+    @property
+    def census(self) -> Census | None:
+        """Each allocation and its origin, if tracking follows the operators."""
+
+    @property
+    def timeline(self) -> Timeline | None: ...
 
     def tracking(self, holdings: Sequence[Holding]) -> AbstractContextManager[None]:
         """Counts `holdings` and all that is allocated from here on, and nothing else."""
@@ -37,6 +46,8 @@ class Backend(Protocol):
     def reset_peaks(self) -> None: ...
 
     def live_bytes(self) -> int: ...
+
+    def live_allocations(self) -> int | None: ...
 
     def release(self) -> None:
         """Gives back garbage, caches and workspaces, as before a test."""

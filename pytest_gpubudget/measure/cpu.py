@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from pytest_gpubudget.census import Census
 from pytest_gpubudget.measure.dispatch import DispatchBackend, on_other_devices
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.model import Memory, Peaks
@@ -28,20 +31,22 @@ class _Entry(weakref.ref[Any]):
 
 
 class _Ledger:
-    """The allocations that are alive, and their peak."""
+    """The allocations that are alive on one kind of device."""
 
-    def __init__(self) -> None:
-        self.live_bytes = 0
-        self.peak_bytes = 0
+    def __init__(self, census: Census, kind: str) -> None:
         self.other_devices: set[str] = set()
+        self._census = census
+        self._kind = kind
         self._entries: dict[int, _Entry] = {}
-        self._undecided: tuple[int, _Entry] | None = None
+        #: Storages die at any moment, so the census hears of it at the next operator.
+        self._freed: deque[_Entry] = deque()
+        self._undecided: _Entry | None = None
 
     def see(self, values: Iterable[Any]) -> None:
         """Enters the tensors among `values`; one made out of sight counts from its first use."""
         for value in values:
             kind = type(value)
-            if kind in PLAIN and value.is_cpu:
+            if kind in PLAIN and value.is_cpu and self._kind == "cpu":
                 try:
                     storage = value.untyped_storage()
                 except NotImplementedError:  # Sparse and oneDNN tensors have none.
@@ -57,7 +62,7 @@ class _Ledger:
 
     def add(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            if block.device.type == "cpu":
+            if block.device.type == self._kind:
                 self._enter(block.owner, block.size_bytes)
             else:
                 self.other_devices.add(block.device.type)
@@ -66,51 +71,62 @@ class _Ledger:
         entry = self._entries.get(id(owner))
         if entry is None:
             entry = self._entries[id(owner)] = _Entry(owner, self._release)
-            entry.key, entry.size_bytes = id(owner), 0
-        self.live_bytes += size_bytes - entry.size_bytes
+            entry.key = id(owner)
+        elif entry.size_bytes == size_bytes:
+            return
         entry.size_bytes = size_bytes
+        self._census.leave(id(entry))
+        self._census.enter(id(entry), size_bytes, owner)
 
     def _release(self, entry: Any) -> None:
         self._entries.pop(entry.key, None)
-        self.live_bytes -= entry.size_bytes
+        self._freed.append(entry)
 
     def mark_peak(self, replaces: object = None) -> None:
         """`replaces` is an input that does not count if it is gone before the next operator."""
-        if self.live_bytes <= self.peak_bytes:
-            return
-        entry = None
+        self.settle()
         if isinstance(replaces, torch.Tensor) and torch._C._has_storage(replaces):
-            entry = self._entries.get(id(replaces.untyped_storage()))
-        if entry is None:
-            self.peak_bytes = self.live_bytes
-        else:
-            self._undecided = (self.live_bytes, entry)
+            self._undecided = self._entries.get(id(replaces.untyped_storage()))
+        if self._undecided is None:
+            self._census.mark_peak()
 
-    def settle(self) -> None:
-        if (undecided := self._undecided) is not None:
-            live_bytes, entry = undecided
+    def settle(self) -> Census:
+        if (entry := self._undecided) is not None:
             self._undecided = None
             if entry() is None:
-                live_bytes -= entry.size_bytes
-            self.peak_bytes = max(self.peak_bytes, live_bytes)
+                self._census.leave(id(entry))
+            self._census.mark_peak()
+        with suppress(IndexError):  # Another thread may empty it too.
+            while self._freed:
+                self._census.leave(id(self._freed.popleft()))
+        return self._census
 
     def close(self) -> None:
         self._entries.clear()
 
 
 class CpuBackend(DispatchBackend):
-    def __init__(self) -> None:
+    """With `instrumented`, it follows that device in a run of its own, and samples its lines."""
+
+    def __init__(self, instrumented: torch.device | None = None) -> None:
         super().__init__()
-        self._ledger = _Ledger()
+        self.device, self._samples_lines = instrumented or self.device, instrumented is not None
+        self._kind = self.device.type
+        self._ledger = _Ledger(self.census, self._kind)
+
+    def _install(self) -> None:
+        if self._samples_lines:
+            self._hooks.enter_context(self.timeline.sampling())
+        super()._install()
 
     def _begin(self, holdings: Sequence[Holding]) -> dict[str, int]:
         """What earlier tests added is left out, and so counts only if this test uses it."""
-        self._ledger, sizes = _Ledger(), {}
+        self._ledger, sizes = _Ledger(self.census, self._kind), {}
         for holding in holdings:
-            before = self._ledger.live_bytes
+            before = self.census.live_bytes
             self._ledger.add(holding.blocks)
-            if self._ledger.live_bytes > before:
-                sizes[holding.name] = self._ledger.live_bytes - before
+            if self.census.live_bytes > before:
+                sizes[holding.name] = self.census.live_bytes - before
         return sizes
 
     def _end(self) -> None:
@@ -120,7 +136,7 @@ class CpuBackend(DispatchBackend):
         ledger = self._ledger
         ledger.settle()
         ledger.see(args)
-        result = func(*args, **kwargs)
+        result = self._call(func, args, kwargs)
         ledger.see((result,))
         in_backward = torch._C._current_graph_task_id() != -1
         in_place = in_backward and func.__name__.partition(".")[0] in IN_PLACE_IN_BACKWARD
@@ -133,15 +149,13 @@ class CpuBackend(DispatchBackend):
         self._ledger.mark_peak()
 
     def peaks(self) -> Peaks:
-        self._ledger.settle()
-        return Peaks(self._ledger.peak_bytes)
+        return Peaks(self._ledger.settle().peak_bytes)
 
     def reset_peaks(self) -> None:
-        self._ledger.settle()
-        self._ledger.peak_bytes = self._ledger.live_bytes
+        self._ledger.settle().reset_peak()
 
     def live_bytes(self) -> int:
-        return self._ledger.live_bytes
+        return self._ledger.settle().live_bytes
 
     def describe(self, peaks: Peaks) -> Memory:
         unavailable = {
@@ -166,4 +180,4 @@ class CpuBackend(DispatchBackend):
         return self.operators * _OPERATOR_COST_S
 
     def synchronize(self) -> None:
-        """CPU operators return only when they are done."""
+        """Each operator is done when it returns."""

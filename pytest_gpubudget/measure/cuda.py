@@ -25,6 +25,8 @@ _RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 
 class CudaBackend:
     slows_steps = False
+    #: Following the operators would change the peak, so that is done in a run of its own.
+    census = timeline = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -35,6 +37,7 @@ class CudaBackend:
         self._fixture_bytes: dict[str, int] = {}
         self._inherited_bytes = 0
         self._incomplete: str | None = None
+        self._retries_before = 0
 
     @contextmanager
     def tracking(self, holdings: Sequence[Holding]) -> Iterator[None]:
@@ -109,6 +112,14 @@ class CudaBackend:
     def reset_peaks(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.device)
         self._rescued = (0, 0)
+        self._retries_before = self._statistic("num_alloc_retries") or 0
+
+    def _statistic(self, name: str) -> int | None:
+        figure = torch.cuda.memory_stats_as_nested_dict(self.device).get(name)
+        return figure["all"]["current"] if isinstance(figure, dict) else figure
+
+    def live_allocations(self) -> int | None:
+        return self._statistic("allocation")
 
     def live_bytes(self) -> int:
         return self._read("current")[0] - self._foreign[0]
@@ -129,6 +140,9 @@ class CudaBackend:
         else:
             # NVML has no peak: add what lies outside the allocator to the allocator's.
             process = reserved + max(0, status.process_bytes - self._read("current")[1])
+        stuck, retries = map(self._statistic, ("inactive_split_bytes", "num_alloc_retries"))
+        now_reserved = self._read("current")[1]
+        is_native = torch.cuda.get_allocator_backend() == "native"
         return Memory(
             allocated,
             reserved,
@@ -138,6 +152,12 @@ class CudaBackend:
             incomplete=self._incomplete,
             fixture_bytes=self._fixture_bytes,
             inherited_bytes=self._inherited_bytes,
+            fragmentation=stuck / now_reserved
+            if is_native and now_reserved and stuck is not None
+            else None,
+            allocator_retries=retries - self._retries_before
+            if is_native and retries is not None
+            else None,
         )
 
     def counter(self) -> None:

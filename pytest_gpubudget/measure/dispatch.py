@@ -12,8 +12,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from pytest_gpubudget.measure import compiled, work
+from pytest_gpubudget.census import Census
+from pytest_gpubudget.measure import clock, compiled, work
+from pytest_gpubudget.measure.origins import Origins
 from pytest_gpubudget.measure.tensors import Holding
+from pytest_gpubudget.measure.timeline import Timeline
 from pytest_gpubudget.model import GpuStatus
 from pytest_gpubudget.modes import pushed
 from pytest_gpubudget.patching import in_new_threads, patched
@@ -47,10 +50,15 @@ class _Mode(TorchDispatchMode):
             with pushed(self):
                 return parts(*args, **kwargs)
         backend.operators += 1
+        gap = backend.timeline.gap()
         result = backend.run(func, args, kwargs)
+        use = backend.origins.see(func, args, result)
         _, operator = _WORK.get(id(func)) or _WORK.setdefault(id(func), (func, work.describe(func)))
         if operator is not None:
             backend.work.count(operator, args, result)
+        if gap is not None:
+            timed = operator and (operator.name, backend.kernel_s, operator.syncs)
+            backend.timeline.add(gap, timed, use if operator else None)
         return result
 
 
@@ -60,10 +68,18 @@ class DispatchBackend(ABC):
 
     def __init__(self) -> None:
         self.operators = 0
-        self.work = work.WorkCounter(compiled.COMPILES_UNDER_MODE)
+        #: Of the latest operator, without what following it took.
+        self.kernel_s = 0.0
+        self._start_afresh()
         self._mode = _Mode()  # type: ignore[no-untyped-call]
         self._hooks = ExitStack()
         self._fixture_bytes: dict[str, int] = {}
+
+    def _start_afresh(self) -> None:
+        self.work = work.WorkCounter(compiled.COMPILES_UNDER_MODE)
+        self.census = Census()
+        self.origins = Origins(self.census)
+        self.timeline = Timeline(self.origins)
 
     @abstractmethod
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,6 +96,14 @@ class DispatchBackend(ABC):
     def _see_buffer(self, buffer: torch.Tensor) -> None:
         """Compiled code has allocated this."""
 
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        began = clock.now()
+        result = func(*args, **kwargs)
+        if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize(self.device)
+        self.kernel_s = clock.now() - began
+        return result
+
     def parts_of(self, func: Any) -> Callable[..., Any] | None:
         """How to run an operator so that the operators it is made of are seen."""
         return partial(in_parts, func) if is_composite(func) else None
@@ -88,7 +112,7 @@ class DispatchBackend(ABC):
     def tracking(self, holdings: Sequence[Holding]) -> Iterator[None]:
         # Restarts the collector's counts, so that earlier tests do not decide when it runs.
         gc.collect(1)
-        self.work = work.WorkCounter(compiled.COMPILES_UNDER_MODE)
+        self._start_afresh()
         self._fixture_bytes = self._begin(holdings)
         del holdings
         try:
@@ -100,6 +124,7 @@ class DispatchBackend(ABC):
 
     def _install(self) -> None:
         self._hooks.enter_context(compiled.reporting_buffers(self._see_buffer))
+        self._hooks.enter_context(self.origins.watching())
         self._hooks.enter_context(patched(_Mode, "backend", self))
         self._hooks.enter_context(in_new_threads(lambda: pushed(_Mode())))  # type: ignore[no-untyped-call]
         self._hooks.enter_context(self._mode)
@@ -117,6 +142,9 @@ class DispatchBackend(ABC):
 
     def counter(self) -> work.WorkCounter | None:
         return self.work
+
+    def live_allocations(self) -> int | None:
+        return len(self.census.live)
 
     def status(self) -> GpuStatus | None:
         return None

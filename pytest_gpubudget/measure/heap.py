@@ -42,6 +42,22 @@ def retaining() -> Iterator[None]:
         reset()
 
 
+class _Usage(ctypes.Structure):
+    """struct mallinfo2."""
+
+    _fields_ = (("figures", ctypes.c_size_t * 10),)
+
+
+def used_bytes() -> int | None:
+    """What malloc has handed out. Resident memory also moves when nothing is allocated."""
+    read = getattr(_glibc(), "mallinfo2", None)
+    if read is None:
+        return None
+    read.restype = _Usage
+    figures = read().figures
+    return int(figures[4] + figures[7])  # In mappings of their own, and in the arenas.
+
+
 @cache
 def _glibc() -> ctypes.CDLL | None:
     """None on other C libraries, and where the user has tuned the allocator."""

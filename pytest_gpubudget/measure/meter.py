@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
+from torch.optim import Optimizer
+
 from pytest_gpubudget.measure import heap, reference
 from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.host import HostMemory
-from pytest_gpubudget.measure.optimizers import after_each_step
+from pytest_gpubudget.measure.optimizers import after_each_step, around_each_step
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
@@ -19,6 +21,7 @@ from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.settings import Settings
 
 DEFAULT_NAME = "default"
+_TRACKED = ("composition", "series", "leak", "profile", "parameters", "snapshots")
 
 
 class Meter:
@@ -75,6 +78,7 @@ class Meter:
                 self._host = HostMemory(self._exact_host)
                 stack.enter_context(self._host.sampling())
                 stack.enter_context(self.backend.tracking([*self._holdings(), *extra()]))
+                stack.enter_context(around_each_step(self._count_parameters, lambda _: None))
             if not self._exact_host:
                 stack.enter_context(heap.retaining())
             self._is_active = True
@@ -101,8 +105,20 @@ class Meter:
                 if (body := self._body) is not None:
                     if not body.times_s:
                         body.end_step()
+                    body.close_window(has_ended=True)
                     self.finish(body)
                     self._body = None
+
+    def _count_parameters(self, optimizer: Optimizer) -> None:
+        for recording in self._open:
+            if id(optimizer) not in recording.parameters:
+                weights = (w for group in optimizer.param_groups for w in group["params"])
+                recording.parameters[id(optimizer)] = sum(w.numel() for w in weights)
+
+    @property
+    def recordings(self) -> list[Recording]:
+        """Those that are open, outermost first."""
+        return self._open
 
     def _end_body_step(self) -> None:
         if self._body is not None:
@@ -112,13 +128,16 @@ class Meter:
     def begin(self, name: str) -> Recording:
         if self._body is not None:
             self._open.remove(self._body)
+            self._body.discard()
             self._body = None
         if self._host is not None:
             for recording in self._open:
                 recording.read_peaks()
             self.backend.reset_peaks()
             self._host.reset_peak()
-        self._open.append(Recording(name, self.backend, self._host, self.with_reference))
+        self._open.append(
+            Recording(name, self.backend, self._host, self.with_reference, self.settings)
+        )
         return self._open[-1]
 
     def begin_step(self, recording: Recording) -> None:
@@ -148,6 +167,8 @@ class Meter:
                 measurement = replace(measurement, run=None, times_s=(), losses=())
             if known := self.known_of(recording):
                 measurement = replace(measurement, memory=known.memory, host=known.host)
+                if not self.tracks:  # The test may read any of these.
+                    measurement = replace(measurement, **{f: getattr(known, f) for f in _TRACKED})
             self.measurements.append(measurement)
         return next(m for m in reversed(self.measurements) if m.name == recording.name)
 

@@ -39,7 +39,7 @@ class PredictedBackend(DispatchBackend):
         self._installed_at: float | None = None
 
     def _begin(self, holdings: Sequence[Holding]) -> dict[str, int]:
-        self._tracer = tracer = Tracer(self.card)
+        self._tracer = tracer = Tracer(self.card, self.census)
         self._mark, self._retries = tracer.allocator.watermark(), 0
         self._composites = Composites(self.card, tracer.would_run_there)
         self._placer = Placer(tracer, self._may_name_it)
@@ -103,7 +103,7 @@ class PredictedBackend(DispatchBackend):
         return self._composites.parts_of(func) or super().parts_of(func)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._tracer.run(func, args, kwargs)
+        return self._tracer.run(func, args, kwargs, self._call)
 
     def _see_buffer(self, buffer: torch.Tensor) -> None:
         self._tracer.not_derived.add(kernels.COMPILED)
@@ -117,6 +117,7 @@ class PredictedBackend(DispatchBackend):
     def reset_peaks(self) -> None:
         allocator = self._tracer.settle()
         allocator.reset(self._mark)
+        self.census.reset_peak()
         self._retries = allocator.retries
 
     def live_bytes(self) -> int:
@@ -144,12 +145,13 @@ class PredictedBackend(DispatchBackend):
             unavailable={metric: reason for metric, size in figures.items() if not size},
             incomplete=incomplete,
             fixture_bytes=self._fixture_bytes,
+            fragmentation=allocator.fragmentation() if reserved else None,
+            allocator_retries=allocator.retries - self._retries,
             prediction=Prediction(
                 gpu=card.name,
                 gpu_memory_bytes=card.memory_bytes,
                 context_bytes=card.context_bytes,
                 fits=(reserved or allocated) <= allocator.capacity if allocated else None,
-                allocator_retries=allocator.retries - self._retries,
                 not_derived=tuple(sorted(tracer.not_derived)),
                 error_range=None if tracer.not_derived or not allocated else ERROR_RANGE,
             ),

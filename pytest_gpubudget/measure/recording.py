@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 import psutil
 
+from pytest_gpubudget.details import Snapshot
 from pytest_gpubudget.measure import clock
 from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.host import HostMemory
+from pytest_gpubudget.measure.inspection import Inspection
+from pytest_gpubudget.measure.tallies import Running
 from pytest_gpubudget.measure.timing import Stopwatch, run_of
-from pytest_gpubudget.measure.work import StepCounts
-from pytest_gpubudget.model import Host, Measurement, Memory, Peaks, Work
+from pytest_gpubudget.model import Host, Measurement, Memory, Peaks
+from pytest_gpubudget.settings import Settings
 
 #: A peak that grew by this share within the last few steps has not levelled off.
 _RISING = 0.001
 _RISING_STEPS = 3
+#: How long memory that grows in each step is followed, to see whether it levels off.
+_GROWING_STEPS = 64
 
 
 class Recording:
     """Times steps, and follows the peaks until `close_window`. Without `host` it only times."""
 
     def __init__(
-        self, name: str, backend: Backend, host: HostMemory | None, with_reference: bool
+        self,
+        name: str,
+        backend: Backend,
+        host: HostMemory | None,
+        with_reference: bool,
+        settings: Settings,
     ) -> None:
         self.name = name
         self.items: float | None = None
@@ -36,15 +47,17 @@ class Recording:
         self.reported_until: int | None = None
         #: The median of steps that had no reference step between them, if the run's had.
         self.plain_step_s: float | None = None
-        counter = backend.counter() if host is not None else None
-        self._counts = None if counter is None else StepCounts(counter)
+        #: By optimizer, the numbers that it trains.
+        self.parameters: dict[int, int] = {}
+        self._inspection = None if host is None else Inspection(backend, settings)
+        self._sections: dict[str, Running] = defaultdict(Running)
+        self._snapshots: dict[str, Snapshot] = {}
         self._peaks = Peaks()
         self._peak_step: int | None = None
         self._last_rise = 0
-        self._memory = Memory()
-        self._work: Work | None = None
+        self._window = Measurement(name, Memory())
         self._host_bytes: int | None = None
-        self._cpu_s, self._opened = _cpu_s(), clock.now()
+        self._cpu_s, self._io_wait_s, self._opened = _cpu_s(), _io_wait_s(), clock.now()
         self.start_timing(with_reference)
 
     def start_timing(self, with_reference: bool) -> None:
@@ -56,23 +69,40 @@ class Recording:
     def is_rising(self) -> bool:
         return self._host is not None and len(self.times_s) - self._last_rise < _RISING_STEPS
 
+    @property
+    def is_growing(self) -> bool:
+        is_early = len(self.times_s) < _GROWING_STEPS
+        return is_early and self._inspection is not None and self._inspection.series.is_growing
+
     def begin_step(self) -> None:
-        if self._counts is not None:
-            self._counts.begin_step()
+        if self._inspection is not None:
+            self._inspection.begin_step()
         self.stopwatch.start()
 
     def end_step(self) -> None:
-        self.times_s.append(self.stopwatch.stop())
+        at_once = self._inspection.end_timing if self._inspection else None
+        self.times_s.append(self.stopwatch.stop(at_once))
         self._overhead_after_s = self._backend.overhead_s()
-        if self._counts is not None:
-            self._counts.end_step()
-        if self._host is not None:
+        if self._inspection is not None:
             self._read_device(step=len(self.times_s))
+            self._inspection.end_step()
+
+    def add_section(self, name: str, seconds: float) -> None:
+        if len(self.times_s) >= self.warmup and self.reported_until is None:
+            self._sections[name].add(seconds)
+
+    def take_snapshot(self, name: str) -> None:
+        if self._host is not None:
+            resident = psutil.Process().memory_info().rss
+            step = len(self.times_s) + 1
+            self._snapshots[name] = Snapshot(step, self._backend.live_bytes(), resident)
 
     def read_peaks(self) -> None:
         """Has to be called before anyone resets the peaks."""
-        if self._host is not None:
+        if self._host is not None and self._inspection is not None:
             self._read_device(step=None)
+            if self._backend.peaks().peak_allocated_bytes == self._peaks.peak_allocated_bytes:
+                self._inspection.read_peak()
             self._host_bytes = max(self._host_bytes or 0, self._host.peak_bytes())
 
     def _read_device(self, step: int | None) -> None:
@@ -85,44 +115,58 @@ class Recording:
         reserved = max(old.peak_reserved_bytes or 0, new.peak_reserved_bytes or 0)
         self._peaks = Peaks(max(before, after) or None, reserved or None)
 
-    def close_window(self) -> None:
-        if self._host is not None:
+    def discard(self) -> None:
+        if self._inspection is not None:
+            self._inspection.discard()
+
+    def close_window(self, has_ended: bool = False) -> None:
+        """`has_ended` says that the measured code has returned, and its variables are gone."""
+        if self._inspection is not None:
             self.read_peaks()
-            self._work = self._counts.work() if self._counts is not None else None
-            self._host = self._counts = None
-            self._memory = replace(
+            memory = replace(
                 self._backend.describe(self._peaks),
                 window_steps=len(self.times_s),
                 peak_step=self._peak_step,
             )
+            self._window = self._inspection.close(Measurement(self.name, memory), has_ended)
+            self._host = self._inspection = None
 
     def finish(self, keep_steps: bool) -> Measurement:
         self.close_window()
-        cpu_percent = 100 * (_cpu_s() - self._cpu_s) / max(clock.now() - self._opened, 1e-9)
+        elapsed_s = max(clock.now() - self._opened, 1e-9)
+        cpu_percent = 100 * (_cpu_s() - self._cpu_s) / elapsed_s
+        io_wait_percent = None
+        if self._io_wait_s is not None and cpu_percent:
+            io_wait_percent = round(100 * ((_io_wait_s() or 0) - self._io_wait_s) / elapsed_s, 1)
         gpu, run = self._backend.status(), None
         if steps := self.stopwatch.settled_steps(on_gpu=gpu is not None):
-            run = run_of(
-                steps, (self._overhead_after_s - self._overhead_before_s) / len(steps), gpu
-            )
-            was_predicting = self._memory.source == "predicted" and run.overhead_s > 0
+            overhead_s = (self._overhead_after_s - self._overhead_before_s) / self.stopwatch.count
+            run = run_of(steps, overhead_s, gpu)
+            was_predicting = self._window.memory.source == "predicted" and run.overhead_s > 0
             step_s = self.plain_step_s or run.step_s
             run = replace(run, step_s=step_s, was_predicting=was_predicting)
-        return Measurement(
-            name=self.name,
-            memory=self._memory,
+        return replace(
+            self._window,
             # The system counts CPU time in ticks, so a very short measurement has none.
-            host=Host(self._host_bytes, round(cpu_percent, 1) or None),
+            host=Host(self._host_bytes, round(cpu_percent, 1) or None, io_wait_percent),
             gpu=gpu,
             run=run,
-            work=self._work,
             steps=tuple(steps) if keep_steps else (),
             times_s=tuple(self.times_s[self.warmup : self.reported_until]),
             losses=tuple(self.losses),
             total_s=sum(self.times_s),
             items=self.items,
+            parameters=sum(self.parameters.values()) or None,
+            sections={name: running.tally() for name, running in self._sections.items()},
+            snapshots=self._snapshots,
         )
 
 
 def _cpu_s() -> float:
     times = psutil.Process().cpu_times()
     return float(times.user + times.system + times.children_user + times.children_system)
+
+
+def _io_wait_s() -> float | None:
+    """Of the whole machine, as Linux accounts for a single process only when told to."""
+    return getattr(psutil.cpu_times(), "iowait", None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import statistics
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -39,13 +40,16 @@ class Repeater:
             ):
                 self._step()
             return
-        recording.warmup = window + 1  # The first call without tracking may differ too.
-        self._take(window)
+        recording.warmup = sys.maxsize
+        self.take(window)
+        while recording.is_growing:
+            self._step()
+        recording.warmup = len(self._times_s) + 1  # The first untracked call may differ too.
         with meter.untracked(recording):
-            self._take(1)
+            self.take(1)
             if meter.turns is not None:
                 with meter.turns.on_the_shared_core():
-                    self._take(meter.turns.steps(meter.known_of(recording)))
+                    self.take(meter.turns.steps(meter.known_of(recording)))
                 return
             if self._wants_plain_steps():
                 self._take_plain(min(max(BLOCK, round(_PLAIN_S / self._times_s[-1])), 20 * BLOCK))
@@ -57,16 +61,21 @@ class Repeater:
     def exactly(self, steps: int, warmup: int) -> None:
         meter, recording = self._meter, self._recording
         recording.warmup = warmup
-        self._take(warmup)
+        self.take(warmup)
         if not meter.tracks:
             with meter.turns.on_the_shared_core() if meter.turns else nullcontext():
-                self._take(steps, meter.with_reference)
+                self.take(steps, meter.with_reference)
             return
 
         # Tracking ends with the window, if the peak has levelled off and enough steps are left.
         recording.start_timing(meter.with_reference)
         left = steps
-        while left and (len(self._times_s) < WINDOW or recording.is_rising or left < MIN_STEPS):
+        while left and (
+            len(self._times_s) < WINDOW
+            or left < MIN_STEPS
+            or recording.is_rising
+            or recording.is_growing
+        ):
             self._step()
             left -= 1
         if not left:
@@ -75,17 +84,17 @@ class Repeater:
             plain = left // 2 if left >= 2 * BLOCK and self._wants_plain_steps() else 0
             if plain:
                 self._take_plain(plain)
-            self._take(left - plain, meter.with_reference)
+            self.take(left - plain, meter.with_reference)
 
     def _wants_plain_steps(self) -> bool:
         meter = self._meter
         return meter.tracks and meter.with_reference and min(self._times_s) < _LONG_STEP_S
 
     def _take_plain(self, count: int) -> None:
-        self._take(count)
+        self.take(count)
         self._recording.plain_step_s = statistics.median(self._times_s[-count:])
 
-    def _take(self, count: int, with_reference: bool = False) -> None:
+    def take(self, count: int, with_reference: bool = False) -> None:
         self._recording.start_timing(with_reference)
         for _ in range(count):
             self._step()

@@ -12,13 +12,16 @@ from pytest_gpubudget.model import GpuStatus, Run, Step
 
 #: The reference follows each of this many steps, and after those only long stretches of steps.
 _DENSE_STEPS, _STRETCH_S = 500, 0.02
+_MOST_STEPS = 10_000
 
 
 class Stopwatch:
     """Times a stretch of steps. Nothing but the step lies between its two clock readings."""
 
     def __init__(self, synchronize: Callable[[], None], with_reference: bool) -> None:
+        #: The latest steps, of `count` in all.
         self.steps: list[Step] = []
+        self.count = 0
         self._synchronize = synchronize
         self._with_reference = with_reference
         self._scheduler = clock.Scheduler()
@@ -37,11 +40,17 @@ class Stopwatch:
         self._cpu_began = clock.cpu_time()
         self._began = clock.now()
 
-    def stop(self) -> float:
+    def stop(self, at_once: Callable[[], None] | None = None) -> float:
+        """`at_once` is called before the reference step."""
         self._synchronize()
         wall_s = max(clock.now() - self._began, 1e-9)
         cpu_s = clock.cpu_time() - self._cpu_began
         before, after = self._waits, self._scheduler.waits()
+        if at_once is not None:
+            at_once()
+        self.count += 1
+        if len(self.steps) >= _MOST_STEPS:
+            del self.steps[: _MOST_STEPS // 2]
         self._since_reference_s += wall_s
         is_due = len(self.steps) < _DENSE_STEPS or self._since_reference_s >= _STRETCH_S
         if self._with_reference and is_due:

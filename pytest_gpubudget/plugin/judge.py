@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpubudget.baselines.store import Store
+from pytest_gpubudget.diagnose.text import fitted
 from pytest_gpubudget.gate import revision, stored
 from pytest_gpubudget.gate.common import Judgement, Trial
+from pytest_gpubudget.gate.explaining import explain
 from pytest_gpubudget.model import Check
 from pytest_gpubudget.plugin import RECORD, marker, options
 from pytest_gpubudget.plugin.observer import Observer
@@ -97,8 +99,14 @@ class Judge(Observer):
         elif _is_out_of_memory(error):
             judgement.add(self._out_of_memory(item, meter, settings, error))
         extra_info = self.profiler.extra_info if self.profiler else {}
+        judgement.warnings += self.holdings.warnings
         item.stash[RECORD] = build_record(
-            judgement, settings, self._environment, extra_info, self.holdings.warnings
+            judgement,
+            settings,
+            self._environment,
+            extra_info,
+            self.profiler.comparisons if self.profiler else [],
+            self._is_detailed(judgement),
         )
         return self._failure(judgement.checks, named=len(meter.measurements) > 1)
 
@@ -121,7 +129,13 @@ class Judge(Observer):
             stored.update(trial, self._store, self._environment, item.nodeid)
         else:
             stored.check(trial, self._store, self._environment, item.nodeid)
+        explain(trial)
+        if self._is_detailed(trial.judgement) and device.type == "cuda":
+            trial.judgement.measurements = trial.instrumented(trial.judgement.measurements)
         return trial.judgement
+
+    def _is_detailed(self, judgement: Judgement) -> bool:
+        return judgement.failed or self._config.option.gpubudget_level == "detailed"
 
     def _pool(self, device: torch.device, of_revision: bool) -> Pool:
         from pytest_gpubudget.measure.cuda import release_memory
@@ -161,7 +175,7 @@ class Judge(Observer):
             for check in checks
             if check.verdict in failing
         ]
-        return "\n\n".join(messages) or None
+        return fitted(messages) or None
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

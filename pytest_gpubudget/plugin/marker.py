@@ -25,6 +25,9 @@ KEYWORDS = {
     "rerun": "whether a test may be run again in fresh processes",
     "gpu": "card to predict for when there is no GPU, or none",
     "fake": "whether to run on tensors with no data",
+    "leaks": "which step-by-step growth fails: new, any or none",
+    "samples": "the most samples in the series of memory",
+    "sample_every": "steps in each sample of that series",
 }
 HELP = (
     f"{NAME}({', '.join(f'{keyword}=' for keyword in KEYWORDS)}): "

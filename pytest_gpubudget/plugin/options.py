@@ -65,6 +65,14 @@ def add_to(parser: pytest.Parser) -> None:
         help="Without a GPU, code that names CUDA runs on the predicted device.",
     )
     add(
+        "--gpu-budget-level",
+        default="basic",
+        choices=("basic", "detailed"),
+        type=str.lower,
+        dest="gpubudget_level",
+        help="detailed adds per-layer figures and call stacks to passing tests too.",
+    )
+    add(
         "--gpu-budget-strict",
         action="store_true",
         dest="gpubudget_strict",

@@ -81,8 +81,14 @@ class Worker(Observer):
             settings = marker.settings_for(item, has_profiler)
             backend = self.backend_for(item, settings)
             return Meter(backend, settings=settings, holdings=lambda: self.holdings.of(item))
-        if request.purpose == "work":  # The CPU's tracker counts operators on any device.
-            return Meter(CpuBackend(), known=request.known)
+        if request.purpose == "work":  # The CPU's tracker follows operators on any device.
+            backend = CpuBackend(instrumented=self.get_device())
+            return Meter(
+                backend,
+                settings=marker.settings_for(item, has_profiler),
+                known=request.known,
+                holdings=lambda: self.holdings.of(item),
+            )
         seed = request.pair_seed
         turns = None if seed is None else Turns(self._server.wait_for_turn, seed)
         return Meter(

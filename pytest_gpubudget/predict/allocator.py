@@ -126,6 +126,12 @@ class Allocator:
                 elif block.is_whole_segment:
                     self._release(block)
 
+    def fragmentation(self) -> float:
+        """The share of reserved memory that is free, but that `empty_cache` cannot give back."""
+        free = (block for pool in self._pools.values() for *_, block in pool.free)
+        stuck = sum(b.size for b in free if not (b.is_whole_segment or b.is_expandable))
+        return stuck / self.reserved if self.reserved else 0.0
+
     def _rounded(self, size: int) -> int:
         if not self.tuning.is_native:
             return size

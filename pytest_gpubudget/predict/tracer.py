@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pytest_gpubudget.cards import Card
+from pytest_gpubudget.census import Census
 from pytest_gpubudget.predict import autocast, kernels, tuning
 from pytest_gpubudget.predict.allocator import Allocator, Block
 from pytest_gpubudget.predict.composites import widening
@@ -83,8 +84,9 @@ class Tracer:
     #: Of the test that is running, for code that asks the redirected device about its memory.
     current: Tracer | None = None
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, census: Census) -> None:
         self.card = card
+        self._census = census
         settings = tuning.from_environment(os.environ)
         self.allocator = Allocator(settings)
         self.tune(settings)
@@ -150,8 +152,11 @@ class Tracer:
                 (result, source), self._undecided = self._undecided, None
                 if source() is None:
                     result.block, source.block = source.block, None
+                    if result.block is not None:
+                        self._census.leave(result.block)
+                        self._census.enter(result.block, result.block.size, result())
                 else:
-                    result.block = self._allocate(result.size_bytes)
+                    result.block = self._allocate(result.size_bytes, result())
             while self._freed:
                 self._free(self._freed.popleft().block)
         return self.allocator
@@ -164,7 +169,7 @@ class Tracer:
         self.settle()
         self._entries.clear()
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], call: Callable[..., Any]) -> Any:
         operator = _OPERATORS.get(id(func)) or _describe(func)
         with torch._C.DisableTorchFunction():
             inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
@@ -172,7 +177,7 @@ class Tracer:
             with self._lock:
                 self.settle()
                 on_device = self._place_inputs(operator, args, inputs, memory)
-            result = operator.run(*args, **kwargs)
+            result = call(operator.run, args, kwargs)
             results = result if isinstance(result, tuple | list) else (result,)
             for tensor in tensors_in(results):
                 if not (tensor.is_cpu or tensor.is_meta):
@@ -268,9 +273,9 @@ class Tracer:
         if entry is None:
             entry = self._entries[id(owner)] = _Entry(owner, self._release)
             entry.key, entry.size_bytes, entry.is_inferred = id(owner), size, is_inferred
-            entry.block = self._allocate(on_cuda)
+            entry.block = self._allocate(on_cuda, owner)
         elif entry.size_bytes != size:
-            old, entry.block, entry.size_bytes = entry.block, self._allocate(on_cuda), size
+            old, entry.block, entry.size_bytes = entry.block, self._allocate(on_cuda, owner), size
             self._free(old)
         return entry
 
@@ -278,11 +283,17 @@ class Tracer:
         if self._entries.pop(entry.key, None) is not None:
             self._freed.append(entry)
 
-    def _allocate(self, size: int) -> Block | None:
-        return self.allocator.allocate(size, STREAM.number) if size else None
+    def _allocate(self, size: int, owner: object = None) -> Block | None:
+        if not size:
+            return None
+        block = self.allocator.allocate(size, STREAM.number)
+        self._census.enter(block, block.size, owner)
+        self._census.mark_peak()
+        return block
 
     def _free(self, block: Block | None) -> None:
         if block is not None:
+            self._census.leave(block)
             self.allocator.free(block)
 
 

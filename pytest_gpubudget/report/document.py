@@ -7,11 +7,13 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import Any
 
 from pytest_gpubudget.baselines.format import encode_entry
+from pytest_gpubudget.comparison import Comparison
+from pytest_gpubudget.diagnose import advice, patterns, steps, time
 from pytest_gpubudget.gate.common import Judgement
 from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.settings import Settings
@@ -19,6 +21,7 @@ from pytest_gpubudget.settings import Settings
 SCHEMA = 1
 
 _MAX_DEPTH = 8
+_BASIC_TENSORS = 10
 _MAX_ARRAY = 100
 
 
@@ -27,7 +30,8 @@ def build_record(
     settings: Settings,
     environment: Mapping[str, Any],
     extra_info: object,
-    warnings: Sequence[str],
+    comparisons: Sequence[Comparison],
+    is_detailed: bool,
 ) -> dict[str, Any]:
     """All that is known of one test, as plain builtins."""
     measurements = judgement.measurements
@@ -36,10 +40,12 @@ def build_record(
             "metric": settings.metric,
             "budget_bytes": settings.budget_bytes,
             "training_time_s": sum(measurement.total_s for measurement in measurements),
-            "measurements": [_measurement(measurement) for measurement in measurements],
+            "measurements": [_measurement(m, environment, is_detailed) for m in measurements],
             "checks": [asdict(check) for check in judgement.checks],
             "not_checked": judgement.not_checked,
-            "warnings": list(warnings),
+            "warnings": judgement.warnings,
+            "comparisons": [_comparison(comparison) for comparison in comparisons],
+            "is_detailed": is_detailed,
             "environment": environment,
             "baselines": {kind: encode_entry(e) for kind, e in judgement.baselines.items()},
         }
@@ -47,15 +53,50 @@ def build_record(
     return record | {"extra_info": _plain(extra_info)}
 
 
-def _measurement(measurement: Measurement) -> dict[str, Any]:
-    figures = asdict(measurement)
+def _measurement(
+    measurement: Measurement, environment: Mapping[str, Any], is_detailed: bool
+) -> dict[str, Any]:
+    run, memory, profile = measurement.run, measurement.memory, measurement.profile
+    figures = asdict(replace(measurement, steps=(), times_s=(), losses=()))
     del figures["steps"]
-    run = measurement.run
+    figures["memory"]["efficiency"] = memory.efficiency
+    if not is_detailed and profile is not None:
+        figures["profile"] |= {"layers": [], "lines": []}
+    if not is_detailed and (composition := figures["composition"]):
+        composition["tensors"] = [
+            t | {"stack": []} for t in composition["tensors"][:_BASIC_TENSORS]
+        ]
+    findings = {
+        "statistics": steps.statistics_of(measurement),
+        "convergence": steps.convergence_of(measurement.losses),
+        "pattern": patterns.of(measurement),
+        "advice": advice.of(measurement),
+    }
+    slow = time.bottlenecks(profile) if is_detailed and profile else []
+    peak = memory.peak_reserved_bytes or memory.peak_allocated_bytes
+    capacity = environment["gpu_memory_bytes"] or environment["host_memory_bytes"]
     return figures | {
+        **{name: found and asdict(found) for name, found in findings.items()},
+        "times_s": measurement.times_s,
+        "losses": measurement.losses,
         "step_ms": run.step_s * 1e3 if run else None,
         "step_includes_tracking": run.overhead_s > 0 if run else None,
         "items_per_s": measurement.items_per_s,
+        "slowest_section": measurement.slowest_section,
+        "bottlenecks": [asdict(bottleneck) for bottleneck in slow],
+        "utilisation": {
+            "cpu": measurement.host.cpu_percent,
+            "gpu": measurement.gpu.utilization_percent if measurement.gpu else None,
+            "memory": 100 * peak / capacity if peak else None,
+            "io_wait": measurement.host.io_wait_percent,
+        },
     }
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    names = ("baseline", "fastest", "leanest", "most_stable")
+    variants = [asdict(variant) for variant in comparison.variants.values()]
+    return {name: getattr(comparison, name) for name in names} | {"variants": variants}
 
 
 def build(
@@ -69,6 +110,7 @@ def build(
         entry: dict[str, Any] = {"nodeid": nodeid, "outcome": outcome, "reason": reason}
         entry |= dict.fromkeys(("metric", "budget_bytes", "training_time_s"))
         entry |= {"measurements": [], "checks": [], "not_checked": [], "warnings": []}
+        entry |= {"comparisons": [], "is_detailed": False}
         entry |= {"extra_info": {}, "skipped_for_gpu": False} | record
         entries.append({k: v for k, v in entry.items() if k not in ("environment", "baselines")})
     return {

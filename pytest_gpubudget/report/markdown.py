@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
-from pytest_gpubudget.report import summary
+from pytest_gpubudget.report import details, summary
 from pytest_gpubudget.report.summary import Json
 from pytest_gpubudget.report.text import not_checked_line, one_line
 from pytest_gpubudget.units import format_duration
@@ -30,6 +30,13 @@ def render(document: Json) -> str:
     ]
     if remarks:
         blocks += ["## Details", "\n".join(remarks)]
+    for block in details.blocks(document):
+        blocks.append(f"## {_code(block.label)}")
+        blocks.append("\n".join(f"- {_text(sentence)}" for sentence in block.sentences))
+        if block.rows:
+            cells = ([_code(row[0]), *map(_text, row[1:])] for row in block.rows)
+            headers = tuple(map(_text, block.headers))
+            blocks.append(_table(cells, headers, ["left"] * len(headers)))
     if measured := [test for test in document["tests"] if test["measurements"]]:
         training = (
             [_code(test["nodeid"]), format_duration(test["training_time_s"]), _info(test)]

@@ -136,7 +136,11 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
         for check in {(c["measurement"], c["message"]): c for c in test["checks"]}.values():
             label = _label(test, check["measurement"])
             verdict, message = check["verdict"], check["message"].partition("\n")[0]
-            if document["mode"] == "update" and verdict == "pass" and check["kind"] != "budget":
+            if (
+                document["mode"] == "update"
+                and verdict == "pass"
+                and check["kind"] not in ("budget", "leak")
+            ):
                 if passed:
                     updates.setdefault(label, []).append(message)
             elif verdict == "inconclusive":
@@ -157,6 +161,11 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
             if (size := measurement.get("largest_batch")) is not None:
                 card = prediction.card_of(measurement)
                 yield label, f"largest batch: {size}" + (f", predicted for {card}" if card else "")
+            if step := (measurement.get("convergence") or {}).get("first_not_finite_step"):
+                yield (
+                    label,
+                    f"warning: the loss was {measurement['losses'][step - 1]} in step {step}",
+                )
             if misfit := prediction.misfit(measurement):
                 yield label, f"warning: {misfit}"
         yield from ((test["nodeid"], f"warning: {warning}") for warning in test["warnings"])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tabulate import tabulate
 
-from pytest_gpubudget.report import summary
+from pytest_gpubudget.report import details, summary
 from pytest_gpubudget.report.summary import Json
 from pytest_gpubudget.report.text import one_line
 
@@ -26,6 +26,13 @@ def render(document: Json, verbose: bool) -> Iterator[str]:
         previous = label
         yield f"  - {one_line(message)}"
     if previous is not None:
+        yield ""
+    for block in details.blocks(document):
+        yield _label(block.label)
+        yield from (f"  {one_line(sentence)}" for sentence in block.sentences)
+        if rows := [[_label(row[0]), *row[1:]] for row in block.rows]:
+            table = tabulate(rows, block.headers, disable_numparse=True)
+            yield from (f"  {line}" for line in table.splitlines())
         yield ""
     yield from summary.headroom_lines(document)
     yield from summary.count_lines(document)

@@ -17,7 +17,7 @@ from pytest_gpubudget.runs.pool import Pool
 @dataclass(frozen=True)
 class Request:
     nodeid: str
-    #: "time" tracks nothing, "memory" measures as pytest does, and "work" only counts.
+    #: "time" tracks nothing, "memory" measures as pytest does, and "work" is instrumented.
     purpose: Literal["time", "memory", "work"]
     #: What pytest's own run measured, for a test that reads its figures.
     known: Mapping[str, Measurement]
@@ -39,7 +39,7 @@ class Reruns:
         return self._run(False, Request(self.nodeid, "time", self.known), index)
 
     def counted(self, revision: bool) -> Mapping[str, Measurement]:
-        self.progress("counting work in a fresh run")
+        self.progress("an instrumented fresh run")
         return self._run(revision, Request(self.nodeid, "work", self.known), 0)
 
     def of_revision(self) -> Mapping[str, Measurement]:

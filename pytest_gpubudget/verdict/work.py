@@ -118,7 +118,7 @@ def _overview(work: Work) -> str:
 
 def _figures(counter: str, old: Count, new: Count) -> str:
     def shown(count: Count) -> str:
-        ends = dict.fromkeys((count.low, count.high))
-        return " to ".join(format_size(end) if counter == "bytes" else f"{end:,}" for end in ends)
+        ends = (format_size(n) if counter == "bytes" else f"{n:,}" for n in (count.low, count.high))
+        return " to ".join(dict.fromkeys(ends))
 
     return f"{_TITLES[counter]} {shown(old)} → {shown(new)}"

@@ -1,0 +1,1 @@
+"""Causes, as pure functions of a measurement and its baseline."""

@@ -1,0 +1,194 @@
+"""What would save memory or time, from this measurement's own figures.
+
+A saving of memory is worked out on the peak of every phase, since another may then be the highest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from pytest_gpubudget.details import Category, Composition
+from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.units import format_duration, format_size
+
+#: Advice that saves less of the peak or of the step than this is not given.
+_WORTHWHILE = 0.05
+#: Under autocast, what these make stays in float32.
+_STAYS_WIDE = {"add", "embedding", "_softmax", "_log_softmax", "mse_loss", "pow", "exp", "sum"}
+_MANY_SYNCS, _SLOW_DATA, _IDLE_PERCENT = 3, 0.25, 50
+
+Moment = dict[Category, float]
+#: Changes the peak of the named phase.
+Effect = Callable[[str, Moment], None]
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str
+    text: str
+    saving_bytes: int | None = None
+    #: Of a step, if all of that cost went.
+    saving_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Advice:
+    items: tuple[Item, ...]
+    #: Of all together, which is less than their sum where they save the same bytes.
+    total_bytes: int
+    total_s: float
+
+
+def of(measurement: Measurement) -> Advice:
+    items, effects, composition = [], [], measurement.composition
+    if composition is not None:
+        calls = measurement.work.calls if measurement.work else {}
+        for kind, text, effect in _on_memory(composition, " ".join(calls)):
+            saving = _saving(composition, [effect])
+            if saving >= _WORTHWHILE * sum(composition.categories.values()):
+                items.append(Item(kind, text, saving_bytes=saving))
+                effects.append(effect)
+    items.sort(key=lambda item: -(item.saving_bytes or 0))
+    total_bytes = max((item.saving_bytes or 0 for item in items), default=0)
+    if composition is not None and effects:
+        total_bytes = max(total_bytes, _saving(composition, effects))
+    on_time = list(_on_time(measurement))
+    total_s = sum(item.saving_s or 0 for item in on_time)
+    step_s = measurement.run.step_s if measurement.run else 0.0
+    return Advice((*items, *on_time), total_bytes, min(total_s, step_s))
+
+
+def amount(size_bytes: int | None, seconds: float | None) -> str:
+    return f"about -{format_size(size_bytes) if size_bytes else format_duration(seconds or 0)}"
+
+
+def explain(advice: Advice, on_memory: bool) -> str:
+    items = [item for item in advice.items if bool(item.saving_bytes) == on_memory]
+    lines = [f"  {item.text} ({amount(item.saving_bytes, item.saving_s)})" for item in items]
+    if len(items) > 1:
+        lines.append(f"  all together: {amount(advice.total_bytes * on_memory, advice.total_s)}")
+    return "\n".join(["Try", *lines]) if lines else ""
+
+
+def _saving(composition: Composition, effects: Sequence[Effect]) -> int:
+    moments: dict[str, Moment] = {name: dict(each) for name, each in composition.phases.items()}
+    if "backward" in moments:  # By its end, all the gradients are there.
+        ended: Moment = {"activations": 0, "temporaries": 0, "gradients": _gradients(composition)}
+        moments["end of backward"] = moments["backward"] | ended
+    for phase, moment in moments.items():
+        for effect in effects:
+            effect(phase, moment)
+    peak = max(sum(moment.values()) for moment in moments.values())
+    return round(sum(composition.categories.values()) - peak)
+
+
+def _gradients(composition: Composition) -> int:
+    if "optimizer" in composition.phases:
+        return composition.phases["optimizer"]["gradients"]
+    return composition.categories["parameters"]
+
+
+def _on_memory(c: Composition, operators: str) -> Iterator[tuple[str, str, Effect]]:
+    """In an order in which their effects can be applied one after the other."""
+    passes, trains = ("forward", "backward"), "backward" in c.phases
+    activations = [tensors for tensors in c.tensors if tensors.category == "activations"]
+    # An operator needs its input and its result, whatever is done about the rest.
+    working = 2 * max((tensors.size_bytes / tensors.count for tensors in activations), default=0)
+
+    def changing(phases: Sequence[str], **changes: Callable[[float], float]) -> Effect:
+        def effect(phase: str, moment: Moment) -> None:
+            for category, size in moment.items() if phase in phases else ():
+                if change := changes.get(category.split()[-1]):
+                    moment[category] = max(0, change(size))
+
+        return effect
+
+    if c.joined_bytes:
+        text = "preallocate the result and fill it, instead of joining pieces with cat or stack"
+        phase = "forward" if c.phase == "set-up" else c.phase
+        category = next((t.category for t in c.tensors if t.operator in ("cat", "stack")), "inputs")
+        less = {category.split()[-1]: lambda size: size - c.joined_bytes}
+        yield "preallocate", text, changing([phase], **less)
+    if c.phase == "forward" and c.unused_bytes > c.categories["activations"] / 2:
+        text = "run the pass that has no backward under torch.no_grad()"
+        drop = c.unused_bytes - working
+        yield "no_grad", text, changing(["forward"], activations=lambda size: size - drop)
+    elif trains:
+        yield from _on_activations(c, working, changing)
+    if trains and ("zero_" in operators) and c.phases["forward"]["gradients"]:
+        text = "call zero_grad(set_to_none=True)"
+        yield "set_to_none", text, changing(passes, gradients=lambda _: 0)
+    if "optimizer" in c.phases and "_foreach_" in operators:
+        text = "give the optimizer fused=True, or else foreach=False"
+        yield "fused", text, changing(["optimizer"], temporaries=lambda _: 0)
+    if c.categories["optimizer state"] >= c.categories["gradients"] > 0 or (
+        c.categories["optimizer state"] >= c.categories["parameters"]
+    ):
+        text = "use an optimizer with next to no state: SGD without momentum, or Adafactor"
+        everywhere = changing([*c.phases, "end of backward"], state=lambda _: 0)
+        in_its_step = changing(["optimizer"], temporaries=lambda _: 0)
+
+        def leaner(phase: str, moment: Moment) -> None:
+            everywhere(phase, moment)
+            in_its_step(phase, moment)
+
+        yield "optimizer", text, leaner
+
+
+def _on_activations(
+    c: Composition, working: float, changing: Callable[..., Effect]
+) -> Iterator[tuple[str, str, Effect]]:
+    passes, total = ("forward", "backward"), c.categories["activations"]
+    if not total:
+        return
+    if c.recomputable:
+        name = max(c.recomputable, key=c.recomputable.__getitem__)
+        kept = 1 - c.recomputable[name] / total
+        yield "checkpoint", f"checkpoint {name}", changing(passes, activations=lambda s: s * kept)
+    text = "keep activations on the host, with torch.autograd.graph.save_on_cpu()"
+    yield "offload", text, changing(passes, activations=lambda size: min(size, working))
+    wide = sum(
+        tensors.size_bytes
+        for tensors in c.tensors
+        if (tensors.category, tensors.dtype) == ("activations", "float32")
+        and tensors.operator not in _STAYS_WIDE
+    )
+    if wide > total / 2 and all(t.dtype not in ("float16", "bfloat16") for t in c.tensors):
+        share, casts = 1 - wide / total / 2, c.categories["parameters"] / 2
+        yield (
+            "mixed_precision",
+            "use mixed precision, with torch.autocast",
+            changing(
+                passes, activations=lambda s: s * share + casts, temporaries=lambda s: s * share
+            ),
+        )
+    yield (
+        "accumulate",
+        "halve the batch, and accumulate the gradients of both halves",
+        changing(
+            passes,
+            activations=lambda size: size / 2,
+            temporaries=lambda size: size / 2,
+            gradients=lambda _: _gradients(c),
+        ),
+    )
+
+
+def _on_time(measurement: Measurement) -> Iterator[Item]:
+    profile, run, work = measurement.profile, measurement.run, measurement.work
+    if profile is None or run is None or profile.steps < 2:
+        return
+    shares = {phase: seconds / profile.step_s for phase, seconds in profile.phases_s.items()}
+    syncs = work.counts["syncs"].median if work else 0
+    if work and syncs >= _MANY_SYNCS and shares["synchronisation"] >= _WORTHWHILE / 5:
+        text = f"read values back once, not {syncs} times a step ({work.largest['syncs']})"
+        yield Item("sync", text, saving_s=shares["synchronisation"] * run.step_s)
+    busy = measurement.gpu.utilization_percent if measurement.gpu else None
+    if shares["data"] >= _SLOW_DATA and shares["forward"]:
+        text = f"load data in more workers: it takes {shares['data']:.0%} of a step"
+        yield Item("workers", text, saving_s=shares["data"] * run.step_s)
+    elif busy is not None and busy < _IDLE_PERCENT and measurement.total_s >= 1:
+        # NVML averages over up to a second, so it says nothing about a shorter measurement.
+        text = f"use a larger batch: the GPU is busy for {busy}% of the time"
+        yield Item("larger_batch", text, saving_s=(1 - busy / 100) * run.step_s)

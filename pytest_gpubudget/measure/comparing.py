@@ -1,0 +1,91 @@
+"""Variants of a training: memory one at a time, and time in turns."""
+
+from __future__ import annotations
+
+import random
+import statistics
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+
+from pytest_gpubudget import sampling, stats
+from pytest_gpubudget.details import Variant
+from pytest_gpubudget.errors import SettingError
+from pytest_gpubudget.measure.meter import Meter
+from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, Repeater
+from pytest_gpubudget.measure.timing import Stopwatch
+from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.units import MIB
+
+__tracebackhide__ = True
+
+Builder = Callable[[], Callable[[], object]]
+
+#: Tracked steps of each variant, and the parts into which its timed steps are put for the t-test.
+_MEMORY_STEPS, _PARTS = 4, 10
+
+
+def built(name: str, build: Builder) -> Callable[[], object]:
+    if not callable(step := build()):
+        raise SettingError(f"compare: {name!r} returned a {type(step).__name__}, not a function")
+    return step
+
+
+def memory_of(meter: Meter, name: str, build: Builder) -> Measurement:
+    """From an empty cache, with nothing of the other variants alive. It is not timed."""
+    meter.backend.release()
+    recording = meter.begin(name)
+    try:
+        if meter.tracks:
+            Repeater(meter, recording, built(name, build)).take(_MEMORY_STEPS)
+    finally:
+        meter.finish(recording)
+    meter.measurements[-1] = replace(meter.measurements[-1], run=None, times_s=())
+    return meter.measurements[-1]
+
+
+def times_of(meter: Meter, builders: Mapping[str, Builder], steps: int) -> dict[str, list[float]]:
+    """A step of each in every round, in random order, so that all feel the same machine."""
+    meter.backend.release()
+    chance = random.Random(0)  # Its own, as the global one is the user's.
+    with meter.backend.pause() if meter.tracks else nullcontext():
+        calls = {name: built(name, build) for name, build in builders.items()}
+        watches = {name: Stopwatch(meter.backend.synchronize, False) for name in calls}
+        for _ in range(DEFAULT_WARMUP + steps):
+            for name in chance.sample(list(calls), len(calls)):
+                watches[name].start()
+                calls[name]()
+                watches[name].stop()
+    return {
+        name: [sampling.cost(step) or step.wall_s for step in watch.steps[-steps:]]
+        for name, watch in watches.items()
+    }
+
+
+def variants(
+    times_s: Mapping[str, list[float]], peaks: Mapping[str, int | None], baseline: str
+) -> tuple[Variant, ...]:
+    def parts(times: list[float]) -> list[float]:
+        size = max(1, len(times) // _PARTS)
+        return [statistics.fmean(times[n : n + size]) for n in range(0, len(times), size)]
+
+    found = []
+    for name, times in times_s.items():
+        seen = stats.paired(parts(times_s[baseline]), parts(times))
+        speed, (low, high) = 1 + seen.change, (1 + end for end in seen.interval)
+        peak, usual = peaks[name], peaks[baseline]
+        memory = peak / usual if peak and usual else None
+        found.append(
+            Variant(
+                name=name,
+                step_ms=statistics.median(times) * 1e3,
+                spread=statistics.stdev(times) / statistics.fmean(times),
+                peak_mb=peak / MIB if peak else None,
+                speed=speed,
+                speed_interval=(low, high),
+                memory=memory,
+                efficiency=speed / memory if memory else None,
+                efficiency_interval=(low / memory, high / memory) if memory else None,
+            )
+        )
+    return tuple(found)

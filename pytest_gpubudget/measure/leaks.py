@@ -1,0 +1,176 @@
+"""Finding out, while the test's objects are alive, whether memory leaks and what holds it."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import weakref
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytest_gpubudget import frames, trend
+from pytest_gpubudget.census import Census, Line, Origin
+from pytest_gpubudget.details import Leak, Sample
+from pytest_gpubudget.measure.holders import Holder, holder_of
+from pytest_gpubudget.measure.origins import owners_of
+
+#: The host's heap has noise of its own, in which slower growth than this is lost.
+_LEAST_HOST_BYTES = 4096
+#: A graph is kept if nodes from this share of the later steps can still be reached.
+_KEPT = 0.9
+#: Finding a holder searches the heap several times.
+_SUSPECTS = 5
+
+
+class Counts(NamedTuple):
+    """When a sample was taken: autograd's count of nodes, and the census's of allocations."""
+
+    nodes: int
+    allocations: int
+
+
+def device_growth(samples: Sequence[Sample]) -> float | None:
+    """Bytes a step. The count of allocations shows a small leak among batches of varying size."""
+    if (rate := trend.rise([(s.step, s.live_bytes) for s in samples])) is not None:
+        return rate
+    if trend.rise([(s.step, s.allocations or 0) for s in samples]) is not None:
+        return 0.0
+    return None
+
+
+class _Suspect(NamedTuple):
+    #: Weak, so that the search for its holder does not find this.
+    tensor: weakref.ref[Tensor]
+    line: Line | None
+    #: What is left of its like from the later steps.
+    size_bytes: int = 0
+
+
+class LeakFinder:
+    """Without a census, as on a GPU, the tensors' lines are not known."""
+
+    def __init__(self, census: Census | None, device: torch.device) -> None:
+        self._census = census
+        self._device = device
+        #: The latest suspects, up to the first whose holder has no limit.
+        self._found: list[tuple[_Suspect, Holder]] = []
+
+    def examine(
+        self, samples: Sequence[Sample], counts: Sequence[Counts], has_ended: bool
+    ) -> Leak | None:
+        if len(samples) < trend.LEAST_POINTS:
+            return None
+        on_device, on_host = device_growth(samples), self._host_growth(samples)
+        is_growing = on_device is not None or on_host is not None
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            nodes, suspects = self._kept_graph(counts, is_growing)
+            if not nodes and not is_growing:
+                return None
+            suspects = suspects or self._most_kept(counts, on_device is not None)
+        if suspects or not has_ended:
+            self._found = _with_holders(suspects)
+        later = samples[len(samples) // 4 :]
+        steps = later[-1].step - later[0].step
+        leak = Leak("host", on_host) if on_device is None else Leak("device", on_device or None)
+        leak = replace(leak, nodes_per_step=round(nodes / steps, 1))
+        if not self._found:  # Sizes that vary can rise by chance, but hardly in every step.
+            falls = any(a.live_bytes > b.live_bytes for a, b in itertools.pairwise(later))
+            return None if on_device is not None and falls else leak
+        suspect, holder = self._found[-1]
+        if holder.is_bounded:
+            return None
+        if suspect.size_bytes and (on_device == 0 or len(self._found) > 1):
+            leak = replace(leak, bytes_per_step=suspect.size_bytes / steps)
+        if suspect.line is not None:
+            line, source = frames.place(*suspect.line), frames.source(*suspect.line)
+            leak = replace(leak, line=line, source=source)
+        return replace(leak, holder=holder.text, is_cycle=holder.is_cycle)
+
+    def _host_growth(self, samples: Sequence[Sample]) -> float | None:
+        shared = self._device.type == "cpu"  # The device's tensors are in the same heap.
+        points = [(s.step, s.heap_bytes - shared * s.live_bytes) for s in samples if s.heap_bytes]
+        return trend.rise(points, _LEAST_HOST_BYTES)
+
+    def _origin(self, tensor: Tensor) -> Origin | None:
+        owners = owners_of(tensor)
+        return self._census.known(owners[0]) if self._census and owners else None
+
+    def _kind(self, tensor: Tensor) -> Any:
+        """Its line, or else what it looks like."""
+        origin = self._origin(tensor)
+        return origin.place.line if origin else (tensor.shape, tensor.dtype)
+
+    def _suspect(self, tensor: Tensor, size_bytes: int = 0) -> _Suspect:
+        origin = self._origin(tensor)
+        return _Suspect(weakref.ref(tensor), origin.place.line if origin else None, size_bytes)
+
+    def _kept_graph(self, counts: Sequence[Counts], is_growing: bool) -> tuple[int, list[_Suspect]]:
+        """The nodes of the later steps, if they are still there, and what reaches most steps."""
+        if self._census is None:
+            candidates = _all_tensors() if is_growing else []
+        else:
+            origins = (held.origin for held in list(self._census.live.values()))
+            candidates = [origin.tensor() for origin in origins if origin and origin.tensor]
+        roots = [tensor for tensor in candidates if tensor is not None and tensor.grad_fn]
+        roots.sort(key=lambda tensor: tensor.grad_fn._sequence_nr())
+        bounds = [each.nodes for each in counts[len(counts) // 4 :]]
+        reached: dict[Any, set[int]] = defaultdict(set)
+        seen: set[Any] = set()
+        nodes = 0
+        for root in roots:
+            stack, samples = [root.grad_fn], reached[self._kind(root)]
+            while stack:
+                if (node := stack.pop()) is not None and node not in seen:
+                    seen.add(node)
+                    stack += [earlier for earlier, _ in node.next_functions]
+                    if bounds[0] <= (number := node._sequence_nr()) < bounds[-1]:
+                        samples.add(bisect_right(bounds, number))
+                        nodes += 1
+        if len(set().union(*reached.values())) < _KEPT * (len(bounds) - 1):
+            return 0, []
+        kind = max(reached, key=lambda kind: len(reached[kind]))
+        return nodes, [self._suspect(next(root for root in roots if self._kind(root) == kind))]
+
+    def _most_kept(self, counts: Sequence[Counts], on_device: bool) -> list[_Suspect]:
+        """The lines that have tensors left from the most steps."""
+        bounds = [each.allocations for each in counts[len(counts) // 4 :]]
+        groups: dict[Any, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+        joined = set()
+        for index, tensor in enumerate(_all_tensors()):
+            if self._census is None:
+                if (tensor.device == self._device) == on_device:
+                    groups[self._kind(tensor)][index].append(tensor)
+            elif (origin := self._origin(tensor)) and bounds[0] < origin.number <= bounds[-1]:
+                groups[origin.place.line][bisect_right(bounds, origin.number - 1)].append(tensor)
+                joined |= {origin.place.line} if origin.operator in ("cat", "stack") else set()
+        ranked = []
+        for kind, by_sample in groups.items():
+            # One tensor that is made longer in each step is a leak too.
+            if kind in joined or 2 * len(by_sample) >= len(bounds):
+                size = sum(
+                    t.numel() * t.element_size() for each in by_sample.values() for t in each
+                )
+                ranked.append((len(by_sample), self._suspect(by_sample[min(by_sample)][0], size)))
+        ranked.sort(key=lambda pair: (-pair[0], -pair[1].size_bytes))
+        # A batch that was stacked in the last step is no suspect beside what many steps left.
+        return [suspect for count, suspect in ranked if count > 1 or ranked[0][0] == 1][:_SUSPECTS]
+
+
+def _with_holders(suspects: list[_Suspect]) -> list[tuple[_Suspect, Holder]]:
+    found = []
+    for suspect in suspects:
+        if suspect.tensor() is not None:
+            found.append((suspect, holder_of([suspect.tensor()])))
+            if not found[-1][1].is_bounded:
+                break
+    return found
+
+
+def _all_tensors() -> list[Any]:
+    return [thing for thing in gc.get_objects() if type(thing) is Tensor and not thing.is_nested]

@@ -1,0 +1,125 @@
+"""Comparisons, and the figures of `--gpu-budget-level=detailed`, as tables and sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pytest_gpubudget.diagnose.advice import amount
+from pytest_gpubudget.report.prediction import card_of
+from pytest_gpubudget.units import MIB, counted, format_duration, format_size
+
+Json = Mapping[str, Any]
+
+_LAYERS_SHOWN = 8
+
+
+class Block(NamedTuple):
+    """The first column of its table is the user's text."""
+
+    label: str
+    sentences: list[str]
+    headers: tuple[str, ...]
+    rows: list[list[str]]
+
+
+def blocks(document: Json) -> Iterator[Block]:
+    for test in document["tests"]:
+        for comparison in test.get("comparisons", ()):
+            yield _comparison(test, comparison)
+        for measurement in test["measurements"] if test.get("is_detailed") else ():
+            name = measurement["name"]
+            label = test["nodeid"] + ("" if name == "default" else f" [{name}]")
+            card = card_of(measurement)
+            peak = f"at the peak, predicted for {card}" if card else "at the peak"
+            headers = ("layer", "forward", "backward", peak, "bottleneck")
+            has_failed, rows = test["outcome"] == "failed", list(_layers(measurement))
+            # A failure has said the rest itself.
+            if rows or not has_failed:
+                yield Block(label, list(_sentences(measurement, has_failed)), headers, rows)
+
+
+def _comparison(test: Json, comparison: Json) -> Block:
+    def ratio(value: float | None, interval: list[float] | None = None) -> str:
+        ends = f" ({interval[0]:.2f}–{interval[1]:.2f})" if interval else ""
+        return "-" if value is None else f"×{value:.2f}{ends}"
+
+    rows = [
+        [
+            each["name"],
+            format_duration(each["step_ms"] / 1e3),
+            format_size(each["peak_mb"] * MIB) if each["peak_mb"] else "-",
+            ratio(each["speed"], each["speed_interval"]),
+            ratio(each["memory"]),
+            ratio(each["efficiency"], each["efficiency_interval"]),
+        ]
+        for each in comparison["variants"]
+    ]
+    best = ", ".join(
+        f"{title.replace('_', ' ')} {comparison[title]}"
+        for title in ("fastest", "leanest", "most_stable")
+        if comparison[title]
+    )
+    card = card_of(test["measurements"][0])
+    peak = f"peak, predicted for {card}" if card else "peak"
+    headers = ("variant", "step time", peak, "speed", "memory", "efficiency")
+    return Block(test["nodeid"], [f"Against {comparison['baseline']}: {best}"], headers, rows)
+
+
+def _sentences(measurement: Json, has_failed: bool) -> Iterator[str]:
+    if steps := measurement["statistics"]:
+        names = ("mean", "median", "min", "max", "deviation", "p95")
+        times = ((name, steps[f"{name}_s"]) for name in names)
+        yield "Step: " + ", ".join(f"{n} {format_duration(s)}" for n, s in times if s is not None)
+        rates = ((name, steps[f"{name}_per_s"]) for name in ("steps", "items", "parameters"))
+        yield "A second: " + ", ".join(f"{rate:,.1f} {name}" for name, rate in rates if rate)
+    if profile := measurement["profile"]:
+        total = sum(profile["phases_s"].values())
+        shares = (f"{name} {s / total:.0%}" for name, s in profile["phases_s"].items())
+        yield f"Phases, under instrumentation: {', '.join(shares)}"
+    if sections := measurement["sections"]:
+        slowest = sections[name := measurement["slowest_section"]]
+        yield f"Slowest section: {name}, {slowest['count']} × {format_duration(slowest['mean_s'])}"
+    used = measurement["utilisation"]
+    if shares_used := [
+        f"{name} {percent:.0f}%" for name, percent in used.items() if percent is not None
+    ]:
+        yield f"Utilisation: {', '.join(shares_used).replace('io_wait', 'I/O wait')}"
+    card = f", predicted for {card_of(measurement)}" if card_of(measurement) else ""
+    if composition := measurement["composition"]:
+        parts = (
+            f"{n} {format_size(size)}" for n, size in composition["categories"].items() if size
+        )
+        yield f"Peak ({composition['phase']}{card}): {', '.join(parts)}"
+        for tensors in [each for each in composition["tensors"] if each["stack"]][:3]:
+            stack = " ← ".join(tensors["stack"])
+            yield f"{format_size(tensors['size_bytes'])} of {tensors['category']} from {stack}"
+    if pattern := measurement["pattern"]:
+        yield (
+            f"Memory is {pattern['kind']}: stability {pattern['stability']:.2f}, "
+            f"{counted(pattern['spikes'], 'spike')}, {counted(pattern['swings'], 'swing')}"
+        )
+    if (memory := measurement["memory"])["efficiency"] is not None:
+        yield f"Allocator: {memory['efficiency']:.0%} of the reserved peak was in use{card}"
+    for item in () if has_failed else measurement["advice"]["items"]:  # A failure has its own.
+        yield f"Try: {item['text']} ({amount(item['saving_bytes'], item['saving_s'])})"
+
+
+def _layers(measurement: Json) -> Iterator[list[str]]:
+    def shown(tally: Json | None) -> str:
+        if tally is None:
+            return "-"
+        return f"{format_duration(tally['mean_s'])} ± {format_duration(tally['deviation_s'] or 0)}"
+
+    def seconds(layer: Json) -> float:
+        return float(sum(layer[part]["total_s"] for part in ("forward", "backward") if layer[part]))
+
+    slow = {each["layer"]: each for each in measurement["bottlenecks"]}
+    layers = measurement["profile"]["layers"] if measurement["profile"] else []
+    for layer in sorted(layers, key=seconds, reverse=True)[:_LAYERS_SHOWN]:
+        found = slow.get(layer["name"])
+        yield [
+            *(layer["name"], shown(layer["forward"]), shown(layer["backward"])),
+            format_size(layer["memory_bytes"]),
+            f"{found['severity']}, at most {found['most_gain']:.0%} to gain" if found else "",
+        ]
