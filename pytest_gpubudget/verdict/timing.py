@@ -28,8 +28,8 @@ BLIND = 3
 # follows a small change well and a doubling badly.
 _DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
 _DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.1, 0.4
-#: A step feels a change of pace a little less than the reference does: to this power. To fail a
-#: test, a slower pace is allowed for in full.
+#: A step feels a change of pace a little less than the reference does: to this power. The
+#: t-test that fails a test allows for a slower pace in full.
 _FOLLOWED = 0.9
 #: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
@@ -79,9 +79,12 @@ class _Evidence:
         )
         self.pace = stats.centre(paces)
         self.most = list(map(_most, runs, paces))
-        self.least = [
-            _least(run, self.pace if run.busy is None else own)
-            for run, own in zip(runs, paces, strict=True)
+        paces = [self.pace if r.busy is None else own for r, own in zip(runs, paces, strict=True)]
+        #: The size of a slowdown goes by `likely`, and whether there is one by `least`.
+        self.least = [_least(r, max(p, p**_FOLLOWED)) for r, p in zip(runs, paces, strict=True)]
+        self.likely = [
+            least if run.busy is None else _least(run, own**_FOLLOWED)
+            for run, own, least in zip(runs, paces, self.least, strict=True)
         ]
         self.old = [run_ms / 1e3 for run_ms in baseline.runs_ms]
         busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
@@ -101,11 +104,11 @@ class _Evidence:
     def is_slower(self, slowdown: float) -> bool:
         if len(self.samples.fresh) not in LOOKS or disturbance(self.samples.runs):
             return False
-        seen = self.test(self.least)
+        seen = self.test(self.likely)
         # A neighbour can mislead the reference for seconds on end, so a close call waits.
         is_last = len(self.samples.fresh) == LOOKS[-1]
         change = seen.change if is_last else seen.interval[0]
-        return change >= slowdown and seen.p < ALPHA_PER_LOOK
+        return change >= slowdown and self.test(self.least).p < ALPHA_PER_LOOK
 
     def needs_run(self, slowdown: float) -> bool:
         """Stopping between the looks can only clear a test, so it adds no false alarms."""
@@ -119,7 +122,7 @@ class _Evidence:
             return True
         if all(run.disturbance for run in self.samples.fresh):
             return False
-        return stats.change(self.least, self.old) >= slowdown * (0.75 if count < RUNS else 1)
+        return stats.change(self.likely, self.old) >= slowdown * (0.75 if count < RUNS else 1)
 
     def detectable(self, slowdown: float) -> float:
         """The smallest slowdown that would have failed, had all the runs been taken."""
@@ -168,7 +171,7 @@ def needs_run(samples: Samples, slowdown: float, baseline: TimeBaseline, against
 def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Against) -> Check:
     evidence = _Evidence(samples, baseline, against)
     is_slower = evidence.is_slower(slowdown)
-    seen = evidence.test(evidence.least if is_slower else evidence.most)
+    seen = evidence.test(evidence.likely if is_slower else evidence.most)
     figures, detectable = evidence.figures(seen), evidence.detectable(slowdown)
     result = partial(
         Check,
@@ -286,7 +289,6 @@ def _most(run: Run, its_pace: float) -> float:
 
 
 def _least(run: Run, its_pace: float) -> float:
-    its_pace = max(its_pace, its_pace**_FOLLOWED)
     # A slower host may or may not slow such a step, so it can only ever excuse one.
     return pace.rescale(
         run.least_s, float(its_pace > 1) if run.busy is None else run.busy, its_pace
