@@ -18,6 +18,8 @@ Phase = Literal["data", "forward", "backward", "optimizer", "synchronisation"]
 
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 PHASES: tuple[Phase, ...] = get_args(Phase)
+#: Host memory leaks from this much a step.
+LEAKING_HOST_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class Leak:
     holder: str | None = None
     #: The garbage collector frees it, but only when it happens to run.
     is_cycle: bool = False
+    #: Too little host memory to call it a leak. It is noted so that a baseline has it first.
+    is_faint: bool = False
 
 
 @dataclass(frozen=True)

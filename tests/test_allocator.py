@@ -75,6 +75,7 @@ def test_a_block_of_two_streams_is_free_after_a_synchronisation():
 def test_empty_cache_keeps_a_segment_that_is_partly_used():
     model = cached(allocator(), 40, 60)
     model.allocate(2 * MIB)
+    assert model.fragmentation() == 0.38
     model.empty_cache()
     assert model.reserved == 40 * MIB
 

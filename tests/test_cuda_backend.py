@@ -101,6 +101,13 @@ def peaks(body, holdings=()):
     return found.peak_allocated_bytes / MIB, found.peak_reserved_bytes / MIB
 
 
+def test_a_leak_is_found_from_the_allocators_figures_alone(gpu):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    found = measure(lambda: [(gpu.allocate(2), optimizer.step()) for _ in range(12)])
+    assert (found.leak.where, found.leak.bytes_per_step) == ("device", 2 * MIB)
+    assert found.composition is found.profile is found.memory.fragmentation is None
+
+
 def test_fixtures_count_and_what_other_tests_left_does_not(gpu):
     gpu.free(gpu.allocate(500))
     gpu.allocate(100)

@@ -145,14 +145,16 @@ def test_sections_records_and_snapshots(timed):
 
 
 COMPARING = """
+    from itertools import cycle
     def test_it(profiler, spend):
         def variant(size, *times_ms):
             def build():
-                held, times = mib(size, profiler.device), __import__("itertools").cycle(times_ms)
+                held, times = mib(size, profiler.device), cycle(times_ms)
                 return lambda: (held, spend(next(times)))
             return build
 
-        variants = {"usual": variant(40, 10), "a|<b>": variant(80, 4, 6), "lean": variant(10, 19, 21)}
+        variants = {"usual": variant(40, 10), "a|<b>": variant(80, 4, 6)}
+        variants["lean"] = variant(10, 19, 21)
         found = profiler.compare(variants, baseline="usual", steps=20)
         assert (found.fastest, found.leanest, found.most_stable) == ("a|<b>", "lean", "usual")
         lean = found["lean"]
@@ -170,9 +172,7 @@ def test_a_comparison_keeps_memory_apart_and_has_a_table(timed):
     result.stdout.fnmatch_lines(
         ["  lean * 20.0 ms * 10.0 MiB * ×0.50 (0.50–0.50) * ×0.25 * ×2.00*"]
     )
-    assert "<b>" not in (timed.path / "r.md").read_text().replace("`a\\|<b>`", "").replace(
-        "[a\\|<b>]`", ""
-    )
+    assert "| `a\\|<b>` |" in " ".join((timed.path / "r.md").read_text().split())
     timed.run().assert_outcomes(skipped=1)
 
 

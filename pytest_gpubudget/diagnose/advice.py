@@ -116,15 +116,13 @@ def _on_memory(c: Composition, operators: str) -> Iterator[tuple[str, str, Effec
         yield "no_grad", text, changing(["forward"], activations=lambda size: size - drop)
     elif trains:
         yield from _on_activations(c, working, changing)
-    if trains and ("zero_" in operators) and c.phases["forward"]["gradients"]:
+    if trains and ("zero_" in operators) and c.phases.get("forward", {}).get("gradients"):
         text = "call zero_grad(set_to_none=True)"
         yield "set_to_none", text, changing(passes, gradients=lambda _: 0)
     if "optimizer" in c.phases and "_foreach_" in operators:
         text = "give the optimizer fused=True, or else foreach=False"
         yield "fused", text, changing(["optimizer"], temporaries=lambda _: 0)
-    if c.categories["optimizer state"] >= c.categories["gradients"] > 0 or (
-        c.categories["optimizer state"] >= c.categories["parameters"]
-    ):
+    if 2 * c.categories["optimizer state"] >= _gradients(c) > 0:
         text = "use an optimizer with next to no state: SGD without momentum, or Adafactor"
         everywhere = changing([*c.phases, "end of backward"], state=lambda _: 0)
         in_its_step = changing(["optimizer"], temporaries=lambda _: 0)

@@ -50,7 +50,7 @@ def of(measurement: Measurement) -> Pattern | None:
     is_growing = min(changes) >= 0 and peaks[-1] > peaks[0] * (1 + _GROWTH)
     spikes = [] if is_growing else [max(run) - usual for is_high, run in runs if is_high]
     kind: Literal["stable", "growing", "leaking", "spiking", "thrashing"] = "stable"
-    if measurement.leak is not None:
+    if measurement.leak is not None and not measurement.leak.is_faint:
         kind = "leaking"
     elif is_growing:
         kind = "growing"

@@ -67,8 +67,9 @@ def _in_ms(profile: Profile) -> list[dict[str, float]]:
 
 
 def explain(now: Profile, old: ProfileBaseline | None) -> str:
-    title = "Where the step grew" if old else "Where the time goes"
-    return "\n".join(["", f"{title}, in an instrumented run", *_causes(now, old)])
+    grown = list(_causes(now, old)) if old else []
+    title = "Where the step grew" if grown else "Where the time goes"
+    return "\n".join(["", f"{title}, in an instrumented run", *(grown or _causes(now, None))])
 
 
 def _causes(now: Profile, old: ProfileBaseline | None) -> Iterator[str]:

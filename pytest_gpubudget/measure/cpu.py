@@ -21,7 +21,7 @@ from pytest_gpubudget.storages import Block, blocks_of
 __tracebackhide__ = True
 
 # Several times what the mode costs on current processors: it only ever excuses a slow step.
-_OPERATOR_COST_S = 50e-6
+_OPERATOR_COST_S = 200e-6
 
 
 class _Entry(weakref.ref[Any]):

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from pytest_gpubudget import frames, trend
 from pytest_gpubudget.census import Census, Line, Origin
-from pytest_gpubudget.details import Leak, Sample
+from pytest_gpubudget.details import LEAKING_HOST_BYTES, Leak, Sample
 from pytest_gpubudget.measure.holders import Holder, holder_of
 from pytest_gpubudget.measure.origins import owners_of
 
-#: The host's heap has noise of its own, in which slower growth than this is lost.
-_LEAST_HOST_BYTES = 4096
+#: The host's heap is not exact. Growth is noticed from this much a step.
+_LEAST_HOST_BYTES = LEAKING_HOST_BYTES // 4
 #: A graph is kept if nodes from this share of the later steps can still be reached.
 _KEPT = 0.9
 #: Finding a holder searches the heap several times.
@@ -72,6 +72,8 @@ class LeakFinder:
             nodes, suspects = self._kept_graph(counts, is_growing)
             if not nodes and not is_growing:
                 return None
+            if not nodes and on_device is None and (on_host or 0) < LEAKING_HOST_BYTES:
+                return Leak("host", on_host, is_faint=True)
             suspects = suspects or self._most_kept(counts, on_device is not None)
         if suspects or not has_ended:
             self._found = _with_holders(suspects)

@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -102,9 +103,8 @@ class Origins:
         if records and node is None:
             if len(self._places) >= _REMEMBERED:
                 self._places.clear()
-            # The operator's node has been made by now, and has taken the number before this.
-            place = self._places.setdefault(sequence_number() - 1, place)
-            place.awaits_backward = True
+            # If the operator has a node, that has been made by now, with the number before this.
+            place.awaits_backward = self._places.setdefault(sequence_number() - 1, place) is place
         return place
 
     def _serve(self, number: int) -> None:
@@ -118,17 +118,22 @@ class Origins:
     def place_of(self, frame: FrameType | None, registers: bool = False) -> Place:
         modules: list[nn.Module] = []
         stack: list[Line] = []
-        while frame is not None and not (code := frame.f_code).co_filename.endswith(_TEST_RUNNER):
-            if code is _MODULE_CALL:
-                if not modules or self._name(modules[0]) is None:
-                    modules.append(frame.f_locals["self"])
-            elif len(stack) < _DEPTH and is_users(code.co_filename):
+        name = None
+        while (
+            frame is not None and (whose := _whose((code := frame.f_code).co_filename)) != "pytest"
+        ):
+            if whose == "user" and len(stack) < _DEPTH:
                 stack.append((code.co_filename, frame.f_lineno))
+            elif name is None and code is _MODULE_CALL:
+                modules.append(frame.f_locals["self"])
+                name = self._name(modules[0])
             frame = frame.f_back
-        for root in reversed(modules) if registers else ():
-            if self._name(root) is None:
-                self._register(root)
-        return Place(self._name(modules[0]) if modules else None, tuple(stack))
+        if name is None and modules and registers:
+            for root in reversed(modules):
+                if self._name(root) is None:
+                    self._register(root)
+            name = self._name(modules[0])
+        return Place(name, tuple(stack))
 
     def _name(self, module: nn.Module) -> str | None:
         reference, name = self._names.get(id(module), (None, None))
@@ -161,6 +166,11 @@ class Origins:
             for state in optimizer.state.values():
                 values = state.values() if isinstance(state, dict) else ()
                 self._claim(tensors_in(values), "optimizer state")
+
+
+@cache
+def _whose(file: str) -> str:
+    return "pytest" if file.endswith(_TEST_RUNNER) else "user" if is_users(file) else "library"
 
 
 def _category(phase: str, place: Place, sources: list[tuple[Tensor, Origin]]) -> Category:

@@ -100,7 +100,12 @@ def _sentences(measurement: Json, has_failed: bool) -> Iterator[str]:
             f"{counted(pattern['spikes'], 'spike')}, {counted(pattern['swings'], 'swing')}"
         )
     if (memory := measurement["memory"])["efficiency"] is not None:
-        yield f"Allocator: {memory['efficiency']:.0%} of the reserved peak was in use{card}"
+        figures = [f"efficiency {memory['efficiency']:.0%}"]
+        if memory["fragmentation"] is not None:
+            figures.append(f"fragmentation {memory['fragmentation']:.0%}")
+        if memory["allocator_retries"] is not None:
+            figures.append(f"retries {memory['allocator_retries']}")
+        yield f"Allocator{card}: {', '.join(figures)}"
     for item in () if has_failed else measurement["advice"]["items"]:  # A failure has its own.
         yield f"Try: {item['text']} ({amount(item['saving_bytes'], item['saving_s'])})"
 

@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from functools import partial
 
 from pytest_gpubudget import trend
-from pytest_gpubudget.details import Leak
+from pytest_gpubudget.details import LEAKING_HOST_BYTES, Leak
 from pytest_gpubudget.diagnose.text import shortened
 from pytest_gpubudget.model import Check, Measurement
 from pytest_gpubudget.settings import Settings
 from pytest_gpubudget.units import format_size
 from pytest_gpubudget.verdict.against import Against
 
-#: Host memory is not exact. It is noticed from far less than this, so that a baseline has it first.
-_FAILING_HOST_BYTES = 32 * 1024
 #: A leak that the baseline has is new again at this many times its rate.
 _WORSE = 2
 
@@ -25,8 +23,13 @@ def is_judged(measurement: Measurement, settings: Settings) -> bool:
 
 def baseline_of(measurement: Measurement, old: Mapping[str, int] | None) -> dict[str, int]:
     """Bytes a step by where they leak; the old figure if it did not really change."""
-    if (leak := measurement.leak) is None:
-        return {}
+    if (leak := measurement.leak) is None or leak.is_cycle:
+        # Host memory may be noticed in one run and not in the next.
+        return {
+            where: rate
+            for where, rate in (old or {}).items()
+            if where == "host" and rate < LEAKING_HOST_BYTES
+        }
     rate = max(1, round(leak.bytes_per_step or 0))
     before = (old or {}).get(leak.where, 0)
     return {leak.where: before if before / 1.5 <= rate <= before * 1.5 else rate}
@@ -42,12 +45,10 @@ def check(
             return None, None
         message = f"A leak cannot be seen in under {trend.LEAST_POINTS} sampled steps"
         return result("inconclusive", message), None
-    rate = (leak.bytes_per_step or 0) if leak else 0
-    if leak is None or (
-        leak.where == "host" and rate < _FAILING_HOST_BYTES and not leak.nodes_per_step
-    ):
+    if leak is None or leak.is_faint:
         return result("pass", f"No leak in {measurement.memory.window_steps} steps"), None
 
+    rate = leak.bytes_per_step or 0
     before = None if old is None else old.get(leak.where, 0)
     result = partial(result, value=leak.bytes_per_step, reference=before)
     message = describe(leak, measurement, settings)
