@@ -82,7 +82,7 @@ def test_a_small_slowdown_and_more_memory_fail_and_the_repository_is_untouched(r
     assert state() == before
     assert (repo.leftovers(), repo.baselines()) == ([], {})
 
-    steps = repo.processes("step")[40:]
+    steps = repo.processes("step")[40:-40]  # Each side runs alone first, and for the cause.
     rounds = set(zip(steps[::2], steps[1::2], strict=True))
     assert rounds == {(100, 105), (105, 100)}
 

@@ -56,7 +56,7 @@ def test_from_recording_to_a_slowdown(timed):
     result.stdout.fnmatch_lines(
         ["Slower *: step time +50.0% (95% CI +4*% to +5*%, p = *, 8 fresh runs against 8); raw *"]
     )
-    assert len(timed.processes("ran")) == 3 * 9
+    assert len(timed.processes("ran")) == 3 * (1 + 8 + 1)  # The last is instrumented.
     assert (timed.path / "junit.xml").read_text().count("<failure ") == 3
     for stall in ({"SLEEP": 2}, {"PAUSE": 20}):
         assert verdicts(timed.check(**stall)) == ["fail"] * 3
@@ -110,7 +110,7 @@ def test_a_marker_alone_is_not_run_again_unless_it_says_so(timed):
         def test_ungated(profiler, spend): profiler(lambda: spend(10))
     """)
     assert verdicts(timed.update()) == [None, "pass", None]
-    assert len(timed.processes("ran")) == 3 + 8
+    assert len(timed.processes("ran")) == 3 + 8 + 1
 
 
 def test_step_ms_applies_on_a_cpu_that_was_asked_for(timed, monkeypatch):

@@ -1,5 +1,6 @@
 """Leaks and patterns of memory."""
 
+import gc
 import random
 
 import pytest
@@ -81,7 +82,9 @@ def test_a_leak_gives_its_rate_its_line_and_its_holder(predicting, form):
         assert (rate in first, code in line, held) == (True, True, f"  held by {holder}"), code
 
 
-def test_other_holders(predicting):
+def test_other_holders(predicting, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
     hook = (
         "kept = []; n or t.model.register_forward_hook(lambda *a: kept.append(a[2].detach() * 2))"
     )

@@ -246,19 +246,20 @@ def test_grad_scaler_steps_with_finite_losses():
 
 @recent
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
-def test_compiled_code_runs_and_is_named_as_not_derived():
+@pytest.mark.filterwarnings("error:.*an autograd kernel was not registered")
+def test_compiled_code_is_right_during_and_after_a_prediction_and_is_named_as_not_derived():
     torch.compiler.reset()
     torch.manual_seed(0)
     model, x = encoder(), torch.randn(2, 8, 32)
     compiled = torch.compile(model)
 
-    def train(device):
-        output = compiled.to(device)(x.to(device))
-        output.sum().backward()
-        return output.detach()
+    def train(device, network=compiled):
+        output = network.to(device)(x.to(device))
+        return output.detach(), torch.autograd.grad(output.sin().sum(), list(model.parameters()))
 
-    output, result = predicted(train)
-    torch.testing.assert_close(output, model(x).detach(), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(output, compiled(x).detach(), atol=1e-4, rtol=1e-4)
+    during, result = predicted(train)
+    torch.testing.assert_close(
+        [during, train("cpu")], [train("cpu", model)] * 2, atol=1e-4, rtol=1e-3
+    )
     assert result.peak_mb > 2 * WORKSPACE
     assert "torch.compile graphs" in result.prediction.not_derived

@@ -69,7 +69,7 @@ def test_a_sync_fails_without_a_timing_baseline_and_its_line_is_named(suite):
     suite.update()
     assert suite.check().tests["test_it"].verdicts == {"work": "pass", "leak": "pass"}
     result = suite.check(SYNCS=1)
-    assert result.tests["test_it"].verdicts == {"work": "fail"}
+    assert result.tests["test_it"].verdicts == {"work": "fail", "leak": "pass"}
     lines = (suite.path / "test_it.py").read_text().splitlines()
     line = next(number for number, text in enumerate(lines, 1) if ".item()" in text)
     assert "host syncs 0 → 6" in result.text

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict.operators import by_name, find, tensors_in
+from pytest_gpubudget.predict.operators import by_name, find, overriding, tensors_in
 
 LOWER_PRECISION = """
     _convolution _convolution.deprecated convolution conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -121,18 +120,16 @@ def as_on_cuda() -> Iterator[None]:
         casts.cache.clear()
         clear()
 
-    library = torch.library.Library("aten", "IMPL")
+    kernels = {
+        func: torch.compiler.disable(partial(_kernel, policy, func))
+        for names, policy in policies.items()
+        for func in filter(None, map(find, names.split()))
+    }
+    kernels |= dict.fromkeys(
+        filter(None, map(find, _UNCAST.split())), torch.library.fallthrough_kernel
+    )
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About replacing a kernel.
-            for names, policy in policies.items():
-                for func in filter(None, map(find, names.split())):
-                    kernel = torch.compiler.disable(partial(_kernel, policy, func))
-                    library.impl(func, kernel, "AutocastCPU")
-            for func in filter(None, map(find, _UNCAST.split())):
-                library.impl(func, torch.library.fallthrough_kernel, "AutocastCPU")
-        with patched(torch, "clear_autocast_cache", clear_both):
+        with overriding("AutocastCPU", kernels), patched(torch, "clear_autocast_cache", clear_both):
             yield
     finally:
-        library._destroy()
         casts.cache.clear()

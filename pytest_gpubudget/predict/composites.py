@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +14,14 @@ from torch import Tensor
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.patching import patched
 from pytest_gpubudget.predict import attention
-from pytest_gpubudget.predict.operators import are_ordinary, by_name, find, in_parts, tensors_in
+from pytest_gpubudget.predict.operators import (
+    are_ordinary,
+    by_name,
+    find,
+    in_parts,
+    overriding,
+    tensors_in,
+)
 
 #: Takes the card and the arguments by name. None leaves the operator to torch.
 Recipe = Callable[[Card, dict[str, Any]], Tensor | None]
@@ -173,11 +180,9 @@ class Composites:
     def installed(self) -> Iterator[None]:
         optimizers = sys.modules["torch.optim.optimizer"]
         devices = [*optimizers._get_foreach_kernels_supported_devices(), "cpu"]
-        with ExitStack() as stack:
-            library = torch.library.Library("aten", "IMPL")
-            stack.callback(library._destroy)
-            for func, kernel in self._kernels.items():
-                library.impl(func, torch.compiler.disable(kernel), "AutogradCPU")
-            name = "_get_foreach_kernels_supported_devices"
-            stack.enter_context(patched(optimizers, name, lambda: devices))
+        kernels = {func: torch.compiler.disable(kernel) for func, kernel in self._kernels.items()}
+        with (
+            overriding("AutogradCPU", kernels),
+            patched(optimizers, "_get_foreach_kernels_supported_devices", lambda: devices),
+        ):
             yield

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -70,3 +72,21 @@ def find(name: str) -> Any:
     """`aten`'s operator of this name, as in "sum.dim_IntList"; None if this torch lacks it."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+@contextmanager
+def overriding(key: str, kernels: Mapping[Any, Any]) -> Iterator[None]:
+    """Gives `aten`'s operators these kernels for one dispatch key."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About replacing a kernel.
+            for func, kernel in kernels.items():
+                library.impl(func, kernel, key)
+                func._dispatch_cache.clear()
+        yield
+    finally:
+        library._destroy()
+        # torch.compile remembers which key has a kernel, and would trace wrong gradients.
+        for func in kernels:
+            func._dispatch_cache.clear()
