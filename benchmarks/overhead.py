@@ -68,13 +68,15 @@ def tracking(build, backend, pairs=15):
     """Tracked over plain steps, taken in turns."""
     meter, times = Meter(backend), {True: [], False: []}
     with meter.active():
-        meter.begin("counters on")
+        recording = meter.begin("tracked")
         step = build().step
         step()
         for _ in range(pairs):
             for is_tracked in random.sample([True, False], 2):
                 with nullcontext() if is_tracked else meter.backend.pause():
+                    meter.begin_step(recording)
                     times[is_tracked].append(seconds(step))
+                    meter.end_step(recording)
     seen = stats.paired(times[True], times[False])
     low, high = seen.interval
     return f"{1 + seen.change:.3f} ({1 + low:.3f}–{1 + high:.3f})"

@@ -66,6 +66,7 @@ LEAKS = {
     "t.history.append({'loss': loss.detach() * 2})": ("512 B a step", "Trainer.history"),
     "KEPT.append(loss.detach().clone())": ("512 B a step", "the global test_it.KEPT"),
     "t.joined = torch.cat([t.joined, output.new_ones(128)])": ("512 B a step", "Trainer.joined"),
+    "t.history.append(t.model(output).sin().sum())": ("graph is kept", "Trainer.history"),
     "t.total += loss": ("an autograd graph is kept", "Trainer.total"),
     "t.model.running = t.model.running + output[0]": ("graph is kept", "Linear.running"),
 }

@@ -136,7 +136,9 @@ class LeakFinder:
                         nodes += 1
         if len(set().union(*reached.values())) < _KEPT * (len(bounds) - 1):
             return 0, []
-        kind = max(reached, key=lambda kind: len(reached[kind]))
+        # Of those that reach as far, the last is the one that is held: it holds the others.
+        most = max(map(len, reached.values()))
+        kind = [kind for kind, samples in reached.items() if len(samples) >= _KEPT * most][-1]
         return nodes, [self._suspect(next(root for root in roots if self._kind(root) == kind))]
 
     def _most_kept(self, counts: Sequence[Counts], on_device: bool) -> list[_Suspect]:
