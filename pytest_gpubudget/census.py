@@ -43,6 +43,8 @@ class Origin:
     operator: str = ""
     dtype: object = None
     shape: tuple[int, ...] = ()
+    #: The same line made it from a shorter one, by `cat`.
+    is_extended: bool = False
     #: Its tensor, if that is part of an autograd graph.
     tensor: weakref.ref[Any] | None = None
 

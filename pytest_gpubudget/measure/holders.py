@@ -63,9 +63,8 @@ def _variable(path: list[Any]) -> Holder:
     for closure in _parents(path[-1], path):
         for function in _parents(closure, path) if type(closure) is tuple else ():
             if isinstance(function, types.FunctionType) and function.__closure__ is closure:
-                name = function.__code__.co_freevars[
-                    [id(cell) for cell in closure or ()].index(id(path[-1]))
-                ]
+                cells = [id(cell) for cell in closure or ()]
+                name = function.__code__.co_freevars[cells.index(id(path[-1]))]
                 is_hook = any(type(p) is OrderedDict for p in _parents(function, path))
                 found.append((is_hook, name, function.__name__))
     if not found:

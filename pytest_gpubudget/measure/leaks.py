@@ -104,9 +104,9 @@ class LeakFinder:
         return self._census.known(owners[0]) if self._census and owners else None
 
     def _kind(self, tensor: Tensor) -> Any:
-        """Its line, or else what it looks like."""
+        """What made it, or else what it looks like."""
         origin = self._origin(tensor)
-        return origin.place.line if origin else (tensor.shape, tensor.dtype)
+        return (origin.place.line, origin.operator) if origin else (tensor.shape, tensor.dtype)
 
     def _suspect(self, tensor: Tensor, size_bytes: int = 0) -> _Suspect:
         origin = self._origin(tensor)
@@ -152,7 +152,7 @@ class LeakFinder:
                     groups[self._kind(tensor)][index].append(tensor)
             elif (origin := self._origin(tensor)) and bounds[0] < origin.number <= bounds[-1]:
                 groups[origin.place.line][bisect_right(bounds, origin.number - 1)].append(tensor)
-                joined |= {origin.place.line} if origin.operator in ("cat", "stack") else set()
+                joined |= {origin.place.line} if origin.is_extended else set()
         ranked = []
         for kind, by_sample in groups.items():
             # One tensor that is made longer in each step is a leak too.
@@ -162,8 +162,7 @@ class LeakFinder:
                 )
                 ranked.append((len(by_sample), self._suspect(by_sample[min(by_sample)][0], size)))
         ranked.sort(key=lambda pair: (-pair[0], -pair[1].size_bytes))
-        # A batch that was stacked in the last step is no suspect beside what many steps left.
-        return [suspect for count, suspect in ranked if count > 1 or ranked[0][0] == 1][:_SUSPECTS]
+        return [suspect for _, suspect in ranked[:_SUSPECTS]]
 
 
 def _with_holders(suspects: list[_Suspect]) -> list[tuple[_Suspect, Holder]]:

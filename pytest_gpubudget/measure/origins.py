@@ -74,6 +74,9 @@ class Origins:
                 if origin.dtype is None:
                     origin.category, origin.operator, origin.place = category, name, source
                     origin.dtype, origin.shape = tensor.dtype, _shape(tensor)
+                    origin.is_extended = name == "cat" and any(
+                        (old.operator, old.place.stack) == (name, place.stack) for _, old in sources
+                    )
                 if records and origin.category != "parameters":
                     origin.place = place if origin.tensor is None else origin.place
                     origin.tensor = weakref.ref(tensor if tensor._base is None else tensor._base)
