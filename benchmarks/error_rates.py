@@ -1,7 +1,7 @@
 """False alarms, catches and inconclusive checks of the timing gate, beside two peers.
 
-    python benchmarks/error_rates.py stored      # about 40 minutes on two cores
-    python benchmarks/error_rates.py revision    # about 20 minutes
+    python benchmarks/error_rates.py stored      # about an hour on two cores
+    python benchmarks/error_rates.py revision    # about 30 minutes
 
 Every figure comes from the real command in fresh processes, and only `time` checks count.
 """
