@@ -50,15 +50,18 @@ class _Mode(TorchDispatchMode):
             with pushed(self):
                 return parts(*args, **kwargs)
         backend.operators += 1
-        gap = backend.timeline.gap()
-        result = backend.run(func, args, kwargs)
-        use = backend.origins.see(func, args, result)
         _, operator = _WORK.get(id(func)) or _WORK.setdefault(id(func), (func, work.describe(func)))
-        if operator is not None:
-            backend.work.count(operator, args, result)
-        if gap is not None:
-            timed = operator and (operator.name, backend.kernel_s, operator.syncs)
-            backend.timeline.add(gap, timed, use if operator else None)
+        # An operator that moves no data counts as time between the others.
+        is_timed = operator is not None and operator.reads_from is not None
+        gap = backend.timeline.gap() if is_timed else None
+        result = backend.run(func, args, kwargs)
+        with torch._C.DisableTorchFunction():  # Or each look at a tensor would pass the modes.
+            use = backend.origins.see(func, args, result)
+            if operator is not None:
+                backend.work.count(operator, args, result)
+                if gap is not None:
+                    timed = operator.name, backend.kernel_s, operator.syncs
+                    backend.timeline.add(gap, timed, use)
         return result
 
 

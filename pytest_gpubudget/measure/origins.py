@@ -52,36 +52,35 @@ class Origins:
         return "optimizer" if is_stepping else "forward"
 
     def see(self, func: Any, args: Any, result: Any) -> tuple[Place, Category] | None:
-        """Called after each operator. Returns where it was called and what for; None for a view."""
-        phase = self.phase()
-        if getattr(func, "is_view", False) and not (func is _DETACH and phase == "backward"):
+        """Where an operator was called and what for; None for a view. Disable torch functions."""
+        if getattr(func, "is_view", False) and not (func is _DETACH and self.phase() == "backward"):
             return None
-        with torch._C.DisableTorchFunction():
-            sources = self._origins(tensors_in(args))
-            made = self._origins(tensors_in((result,)), describes=False)
-            node = torch._C._current_autograd_node() if phase == "backward" else None
-            # In backward, it is a checkpoint that records a graph.
-            records = torch.is_grad_enabled() and any(t.requires_grad for t, _ in sources)
-            self._in_closure = self._in_optimizer and node is None and (records or self._in_closure)
-            place = self._place(node, records)
-            category = "activations" if records else _category(phase, place, sources)
-            name = getattr(func, "__name__", "").partition(".")[0]
-            if name in _COPIES and category == "inputs" and sources and sources[0][1].place.stack:
-                source = sources[0][1].place  # A moved tensor is what its source was.
-            else:
-                source = place
-            for tensor, origin in made:
-                if origin.dtype is None:
-                    origin.category, origin.operator, origin.place = category, name, source
-                    origin.dtype, origin.shape = tensor.dtype, _shape(tensor)
-                    origin.is_extended = name == "cat" and any(
-                        (old.operator, old.place.stack) == (name, place.stack) for _, old in sources
-                    )
-                if records and origin.category != "parameters":
-                    origin.place = place if origin.tensor is None else origin.place
-                    origin.tensor = weakref.ref(tensor if tensor._base is None else tensor._base)
-                elif type(node).__name__ == "AccumulateGrad":
-                    origin.category = "gradients"
+        phase = self.phase()
+        sources = self._origins(tensors_in(args))
+        made = self._origins(tensors_in((result,)), describes=False)
+        node = torch._C._current_autograd_node() if phase == "backward" else None
+        # In backward, it is a checkpoint that records a graph.
+        records = torch.is_grad_enabled() and any(t.requires_grad for t, _ in sources)
+        self._in_closure = self._in_optimizer and node is None and (records or self._in_closure)
+        place = self._place(node, records)
+        category = "activations" if records else _category(phase, place, sources)
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name in _COPIES and category == "inputs" and sources and sources[0][1].place.stack:
+            source = sources[0][1].place  # A moved tensor is what its source was.
+        else:
+            source = place
+        for tensor, origin in made:
+            if origin.dtype is None:
+                origin.category, origin.operator, origin.place = category, name, source
+                origin.dtype, origin.shape = tensor.dtype, _shape(tensor)
+                origin.is_extended = name == "cat" and any(
+                    (old.operator, old.place.stack) == (name, place.stack) for _, old in sources
+                )
+            if records and origin.category != "parameters":
+                origin.place = place if origin.tensor is None else origin.place
+                origin.tensor = weakref.ref(tensor if tensor._base is None else tensor._base)
+            elif type(node).__name__ == "AccumulateGrad":
+                origin.category = "gradients"
         return place, category
 
     def _origins(

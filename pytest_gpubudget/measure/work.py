@@ -95,7 +95,10 @@ def _size(values: Iterable[Any]) -> int:
     total = 0
     for value in values:
         if isinstance(value, torch.Tensor):
-            total += value.numel() * value.element_size()
+            try:
+                total += value.nbytes
+            except RuntimeError:  # It is sparse.
+                total += value.numel() * value.element_size()
         elif type(value) in (list, tuple):
             total += _size(value)
     return total
