@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from pytest_gpubudget.errors import SettingError
@@ -40,3 +41,10 @@ def check_count(name: str, value: Any, least: int) -> None:
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if value is not None and not (is_whole and value >= least):
         raise SettingError(f"{name}: expected a whole number of at least {least}, got {value!r}")
+
+
+def built_step(step: Callable[[], object], builder: str) -> Callable[[], object]:
+    """`step` is what the user's `builder` returned."""
+    if not callable(step):
+        raise SettingError(f"{builder} returned a {type(step).__name__}, not a function")
+    return step

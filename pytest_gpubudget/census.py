@@ -88,8 +88,7 @@ class Census:
         return origin if origin is not None and origin.token is self._token else None
 
     def origin(self, owner: object) -> Origin:
-        origin: Origin | None = getattr(owner, _ATTRIBUTE, None)
-        if origin is None or origin.token is not self._token:
+        if (origin := self.known(owner)) is None:
             self.count += 1
             setattr(owner, _ATTRIBUTE, origin := Origin(self._token, self.count, Place()))
         return origin

@@ -5,7 +5,7 @@ A saving of memory is worked out on the peak of every phase, since another may t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_gpubudget.details import Category, Composition
@@ -19,6 +19,7 @@ _STAYS_WIDE = {"add", "embedding", "_softmax", "_log_softmax", "mse_loss", "pow"
 _MANY_SYNCS, _SLOW_DATA, _IDLE_PERCENT = 3, 0.25, 50
 
 Moment = dict[Category, float]
+Change = Callable[[float], float]
 #: Changes the peak of the named phase.
 Effect = Callable[[str, Moment], None]
 
@@ -89,6 +90,15 @@ def _gradients(composition: Composition) -> int:
     return composition.categories["parameters"]
 
 
+def _changing(phases: Sequence[str], changes: Mapping[Category, Change]) -> Effect:
+    def effect(phase: str, moment: Moment) -> None:
+        if phase in phases:
+            for category, change in changes.items():
+                moment[category] = max(0, change(moment[category]))
+
+    return effect
+
+
 def _on_memory(c: Composition, operators: str) -> Iterator[tuple[str, str, Effect]]:
     """In an order in which their effects can be applied one after the other."""
     passes, trains = ("forward", "backward"), "backward" in c.phases
@@ -96,36 +106,33 @@ def _on_memory(c: Composition, operators: str) -> Iterator[tuple[str, str, Effec
     # An operator needs its input and its result, whatever is done about the rest.
     working = 2 * max((tensors.size_bytes / tensors.count for tensors in activations), default=0)
 
-    def changing(phases: Sequence[str], **changes: Callable[[float], float]) -> Effect:
-        def effect(phase: str, moment: Moment) -> None:
-            for category, size in moment.items() if phase in phases else ():
-                if change := changes.get(category.split()[-1]):
-                    moment[category] = max(0, change(size))
-
-        return effect
-
     if c.joined_bytes:
         text = "preallocate the result and fill it, instead of joining pieces with cat or stack"
         phase = "forward" if c.phase == "set-up" else c.phase
-        category = next((t.category for t in c.tensors if t.operator in ("cat", "stack")), "inputs")
-        less = {category.split()[-1]: lambda size: size - c.joined_bytes}
-        yield "preallocate", text, changing([phase], **less)
+        category: Category = next(
+            (t.category for t in c.tensors if t.operator in ("cat", "stack")), "inputs"
+        )
+        yield (
+            "preallocate",
+            text,
+            _changing([phase], {category: lambda size: size - c.joined_bytes}),
+        )
     if c.phase == "forward" and c.unused_bytes > c.categories["activations"] / 2:
         text = "run the pass that has no backward under torch.no_grad()"
         drop = c.unused_bytes - working
-        yield "no_grad", text, changing(["forward"], activations=lambda size: size - drop)
+        yield "no_grad", text, _changing(["forward"], {"activations": lambda size: size - drop})
     elif trains:
-        yield from _on_activations(c, working, changing)
+        yield from _on_activations(c, working)
     if trains and ("zero_" in operators) and c.phases.get("forward", {}).get("gradients"):
         text = "call zero_grad(set_to_none=True)"
-        yield "set_to_none", text, changing(passes, gradients=lambda _: 0)
+        yield "set_to_none", text, _changing(passes, {"gradients": lambda _: 0})
     if "optimizer" in c.phases and "_foreach_" in operators:
         text = "give the optimizer fused=True, or else foreach=False"
-        yield "fused", text, changing(["optimizer"], temporaries=lambda _: 0)
+        yield "fused", text, _changing(["optimizer"], {"temporaries": lambda _: 0})
     if 2 * c.categories["optimizer state"] >= _gradients(c) > 0:
         text = "use an optimizer with next to no state: SGD without momentum, or Adafactor"
-        everywhere = changing([*c.phases, "end of backward"], state=lambda _: 0)
-        in_its_step = changing(["optimizer"], temporaries=lambda _: 0)
+        everywhere = _changing([*c.phases, "end of backward"], {"optimizer state": lambda _: 0})
+        in_its_step = _changing(["optimizer"], {"temporaries": lambda _: 0})
 
         def leaner(phase: str, moment: Moment) -> None:
             everywhere(phase, moment)
@@ -134,18 +141,20 @@ def _on_memory(c: Composition, operators: str) -> Iterator[tuple[str, str, Effec
         yield "optimizer", text, leaner
 
 
-def _on_activations(
-    c: Composition, working: float, changing: Callable[..., Effect]
-) -> Iterator[tuple[str, str, Effect]]:
+def _on_activations(c: Composition, working: float) -> Iterator[tuple[str, str, Effect]]:
     passes, total = ("forward", "backward"), c.categories["activations"]
     if not total:
         return
     if c.recomputable:
         name = max(c.recomputable, key=c.recomputable.__getitem__)
         kept = 1 - c.recomputable[name] / total
-        yield "checkpoint", f"checkpoint {name}", changing(passes, activations=lambda s: s * kept)
+        yield (
+            "checkpoint",
+            f"checkpoint {name}",
+            _changing(passes, {"activations": lambda s: s * kept}),
+        )
     text = "keep activations on the host, with torch.autograd.graph.save_on_cpu()"
-    yield "offload", text, changing(passes, activations=lambda size: min(size, working))
+    yield "offload", text, _changing(passes, {"activations": lambda size: min(size, working)})
     wide = sum(
         tensors.size_bytes
         for tensors in c.tensors
@@ -157,18 +166,21 @@ def _on_activations(
         yield (
             "mixed_precision",
             "use mixed precision, with torch.autocast",
-            changing(
-                passes, activations=lambda s: s * share + casts, temporaries=lambda s: s * share
+            _changing(
+                passes,
+                {"activations": lambda s: s * share + casts, "temporaries": lambda s: s * share},
             ),
         )
     yield (
         "accumulate",
         "halve the batch, and accumulate the gradients of both halves",
-        changing(
+        _changing(
             passes,
-            activations=lambda size: size / 2,
-            temporaries=lambda size: size / 2,
-            gradients=lambda _: _gradients(c),
+            {
+                "activations": lambda size: size / 2,
+                "temporaries": lambda size: size / 2,
+                "gradients": lambda _: _gradients(c),
+            },
         ),
     )
 

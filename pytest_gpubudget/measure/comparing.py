@@ -9,8 +9,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from pytest_gpubudget import sampling, stats
+from pytest_gpubudget.arguments import built_step
 from pytest_gpubudget.details import Variant
-from pytest_gpubudget.errors import SettingError
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, Repeater
 from pytest_gpubudget.measure.timing import Stopwatch
@@ -26,9 +26,7 @@ _MEMORY_STEPS, _PARTS = 4, 10
 
 
 def built(name: str, build: Builder) -> Callable[[], object]:
-    if not callable(step := build()):
-        raise SettingError(f"compare: {name!r} returned a {type(step).__name__}, not a function")
-    return step
+    return built_step(build(), f"compare: {name!r}")
 
 
 def memory_of(meter: Meter, name: str, build: Builder) -> Measurement:

@@ -133,15 +133,14 @@ class CudaBackend:
             reason = f"no tensor was seen on {self.device}"
             unavailable = dict.fromkeys(("allocated", "reserved", "process"), reason)
             return Memory(source="measured", unavailable=unavailable)
-        status = self.status()
+        status, now_reserved = self.status(), self._read("current")[1]
         process, unavailable = None, {}
         if status.process_bytes is None:
             unavailable["process"] = status.unavailable["process_bytes"]
         else:
             # NVML has no peak: add what lies outside the allocator to the allocator's.
-            process = reserved + max(0, status.process_bytes - self._read("current")[1])
+            process = reserved + max(0, status.process_bytes - now_reserved)
         stuck, retries = map(self._statistic, ("inactive_split_bytes", "num_alloc_retries"))
-        now_reserved = self._read("current")[1]
         is_native = torch.cuda.get_allocator_backend() == "native"
         return Memory(
             allocated,

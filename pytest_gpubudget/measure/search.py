@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from pytest_gpubudget.arguments import built_step
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.recording import Recording
@@ -72,10 +73,7 @@ class Search:
         meter.backend.release()
         recording = meter.begin(self._name)
         try:
-            step = self._build_step(size)
-            if not callable(step):
-                kind = type(step).__name__
-                raise SettingError(f"largest_batch: build_step returned a {kind}, not a function")
+            step = built_step(self._build_step(size), "largest_batch: build_step")
             for _ in range(STEPS):
                 meter.begin_step(recording)
                 step()

@@ -18,9 +18,10 @@ from pytest_gpubudget.details import PHASES, Category, Layer, LineTime, Phase, P
 from pytest_gpubudget.measure import clock
 from pytest_gpubudget.measure.origins import Origins
 from pytest_gpubudget.measure.tallies import Running
+from pytest_gpubudget.measure.work import MAX_STEPS
 
-#: Steps of one measurement that are followed, and the lines and operators that are kept.
-MAX_STEPS, _KEPT = 200, 30
+#: The lines and operators that a profile keeps.
+_KEPT = 30
 _SAMPLE_EVERY_S = 0.0005
 #: What goes on between operators.
 _PYTHON, _WAITING = "(Python)", "(waiting)"
@@ -54,9 +55,11 @@ class Timeline:
 
     def gap(self) -> tuple[float, float, list[Place]] | None:
         """Since the last operator: the seconds, those of them spent waiting, and where."""
-        if not self.readers or threading.get_ident() != self._thread:
+        if not self.readers:
+            return None
+        if threading.get_ident() != self._thread:
             # On a GPU, backward has a thread of its own, for which the test's thread waits.
-            if not self.readers or self._origins.phase() != "backward":
+            if self._origins.phase() != "backward":
                 return None
             return clock.now() - self._since, 0.0, []
         seconds = clock.now() - self._since

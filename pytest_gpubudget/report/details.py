@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from pytest_gpubudget.diagnose.advice import amount
 from pytest_gpubudget.report.prediction import card_of
+from pytest_gpubudget.report.summary import Json, label_of
 from pytest_gpubudget.units import MIB, counted, format_duration, format_size
-
-Json = Mapping[str, Any]
 
 _LAYERS_SHOWN = 8
 
@@ -28,8 +27,7 @@ def blocks(document: Json) -> Iterator[Block]:
         for comparison in test.get("comparisons", ()):
             yield _comparison(test, comparison)
         for measurement in test["measurements"] if test.get("is_detailed") else ():
-            name = measurement["name"]
-            label = test["nodeid"] + ("" if name == "default" else f" [{name}]")
+            label = label_of(test, measurement["name"])
             card = card_of(measurement)
             peak = f"at the peak, predicted for {card}" if card else "at the peak"
             headers = ("layer", "forward", "backward", peak, "bottleneck")

@@ -48,7 +48,7 @@ def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
     if names_card and peak and (card := prediction.card_of(measurement)):
         figure += f" predicted for {card}"
     return [
-        _label(test, measurement["name"]),
+        label_of(test, measurement["name"]),
         figure,
         _size(test["budget_bytes"]),
         _size(memory.get("reference")),
@@ -58,7 +58,7 @@ def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
     ]
 
 
-def _label(test: Json, name: str | None) -> str:
+def label_of(test: Json, name: str | None) -> str:
     return str(test["nodeid"]) + ("" if name in (None, "default") else f" [{name}]")
 
 
@@ -134,7 +134,7 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
         passed = test["outcome"] in ("passed", "xpassed")
         updates: dict[str, list[str]] = {}
         for check in {(c["measurement"], c["message"]): c for c in test["checks"]}.values():
-            label = _label(test, check["measurement"])
+            label = label_of(test, check["measurement"])
             verdict, message = check["verdict"], check["message"].partition("\n")[0]
             if (
                 document["mode"] == "update"
@@ -157,7 +157,7 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
         if document["mode"] == "update" and not passed and test["outcome"] != "skipped":
             yield test["nodeid"], "no baseline was written, as the test did not pass"
         for measurement in test["measurements"]:
-            label = _label(test, measurement["name"])
+            label = label_of(test, measurement["name"])
             if (size := measurement.get("largest_batch")) is not None:
                 card = prediction.card_of(measurement)
                 yield label, f"largest batch: {size}" + (f", predicted for {card}" if card else "")
