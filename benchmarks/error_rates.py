@@ -49,8 +49,13 @@ class Tally:
         self.add(row, [verdict == "inconclusive" for verdict in verdicts])
         if self._log:
             facts |= {"changed": is_changed, "loaded": is_loaded, "seconds": report["seconds"]}
+            runs = {
+                test["nodeid"]: [each["run"], *each["fresh_runs"]]
+                for test in report["tests"]
+                for each in test["measurements"]
+            }
             with self._log.open("a") as log:
-                print(json.dumps(facts | {"checks": checks}), file=log)
+                print(json.dumps(facts | {"checks": checks, "runs": runs}), file=log)
 
     def add_peers(self, new, old, is_changed):
         pairs = [(new[name], old[name]) for name in new]
@@ -97,19 +102,21 @@ def stored(suite, tally, rounds):
         with load(recorded_loaded):
             run_gate(suite, suite, *GATE, "-k", "test_gate", "--update-baselines")
             old = peer_times(suite)
+        (recorded,) = (json.loads(p.read_text()) for p in suite.glob("baselines/time/*/*.json"))
+        facts = {"baseline": turn, "recorded": recorded["tests"]}
         # Five unchanged runs and a slowed one. Over four baselines, each crosses both conditions.
         flipped = turn // 2 % 2 == 1
         for index in range(5):
             with load(is_loaded := (index % 2 == 1) != flipped):
                 report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", "test_gate")
-                tally.add_checks(report, False, is_loaded, baseline=turn)
+                tally.add_checks(report, False, is_loaded, **facts)
                 if index < 2:
                     tally.add_peers(peer_times(suite), old, False)
         with load(flipped):
             report = run_gate(
                 suite, suite, *GATE, "--gpu-budget", "-k", some_cases(turn, 2), EXTRA=0.2
             )
-            tally.add_checks(report, True, flipped, baseline=turn)
+            tally.add_checks(report, True, flipped, **facts)
             tally.add_peers(peer_times(suite, EXTRA=0.2), old, True)
         print(f"after baseline {turn + 1}")
         tally.show()

@@ -148,6 +148,8 @@ class Run:
     threads: int = 1
     #: Its steps ran CUDA's choice of kernels, so their time says nothing about a plain step.
     was_predicting: bool = False
+    #: Coverage, a debugger or a profiler followed its Python code, which slows some steps more.
+    was_traced: bool = False
 
     @property
     def is_clear(self) -> bool:
@@ -187,6 +189,8 @@ class Measurement:
     gpu: GpuStatus | None = None
     #: None if no step finished.
     run: Run | None = None
+    #: The same measurement's runs in fresh processes, once it has been judged.
+    fresh_runs: tuple[Run, ...] = ()
     work: Work | None = None
     #: Kept only in a run that took turns with another, to be paired with that run's.
     steps: tuple[Step, ...] = ()

@@ -17,23 +17,26 @@ MEMORY_ELEMENTS = 2**19
 
 #: No neighbour slows torch this many times more than Python: the rest is torch's own doing.
 _TORCH_LIMIT = 1.6
+#: The share of any step that waits for its code and objects, which the counters do not see.
+_UNCOUNTED_MEMORY = 0.1
 
 
 def weights_for(
     work: Work | None, busy_s: float, reference_s: Mapping[str, float]
 ) -> dict[str, float]:
     """Each kind of work's share of a step, from its counters and the parts' rates."""
-    products = 0.25 if "products" in reference_s else 0.0
-    memory = 0.2 if "memory" in reference_s else 0.0
+    products = 0.15 if "products" in reference_s else 0.0
+    memory = 0.3 if "memory" in reference_s else 0.0
     if work is not None and busy_s > 0:
         rows, inner = PRODUCT_SHAPE
         rounds = work.counts["flops"].median / (2 * rows * rows * inner)
         passes = work.counts["bytes"].median / (3 * 4 * MEMORY_ELEMENTS)
         # Real products wait for memory more than the reference's, and so are less steady.
-        products = 0.7 * min(1, rounds * reference_s.get("products", 0) / busy_s)
-        memory = min(1 - products, max(memory / 2, passes * reference_s.get("memory", 0) / busy_s))
+        products = min(0.7, rounds * reference_s.get("products", 0) / busy_s)
+        if memory:
+            memory = min(1 - products, _UNCOUNTED_MEMORY + passes * reference_s["memory"] / busy_s)
     rest = 1 - products - memory
-    shares = (rest / 3, 2 * rest / 3, products, memory)
+    shares = (rest / 2, rest / 2, products, memory)
     return {part: round(share, 2) for part, share in zip(PARTS, shares, strict=True)}
 
 

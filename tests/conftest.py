@@ -84,7 +84,7 @@ class Suite:
 
     def ini(self, *lines):
         # pytest-benchmark runs `git describe --dirty`, which rewrites a repository's index.
-        base = ["[pytest]", "addopts = -p no:benchmark -p no:hypothesispytest"]
+        base = ["[pytest]", "addopts = -p no:benchmark -p no:hypothesispytest -p no:randomly"]
         base.append("asyncio_default_fixture_loop_scope = function")
         self.pytester.makeini("\n".join([*base, *lines]))
 

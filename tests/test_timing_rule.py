@@ -244,4 +244,4 @@ def test_runs_that_are_often_slow_are_no_strays():
 
 def test_a_slower_machine_is_allowed_for_in_the_t_test_but_not_taken_off_the_size_twice():
     assert judge(lambda: run(10, machine=3), record()).verdict != "fail"
-    assert judge(lambda: run(11.4 / 1.45**0.1, machine=1.45), record()).verdict == "fail"
+    assert judge(lambda: run(11.4 / 1.45**0.05, machine=1.45), record()).verdict == "fail"

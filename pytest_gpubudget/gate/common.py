@@ -18,6 +18,8 @@ from pytest_gpubudget.verdict.against import Against
 #: What one process measured, by name.
 Measured = Mapping[str, Measurement]
 
+FRESH_RUN_TRACED = "a fresh process was under coverage or a debugger"
+
 
 class Reruns(Protocol):
     """Fresh processes for one test. Each call may raise RunError."""
@@ -107,10 +109,17 @@ class Trial:
             for samples in waiting:
                 if len(samples.fresh) != index:
                     continue
-                if samples.name in measured and (run := measured[samples.name].run):
-                    samples.fresh.append(run)
+                run = measured[samples.name].run if samples.name in measured else None
+                if run is None or run.was_traced:
+                    samples.error = error if run is None else FRESH_RUN_TRACED
                 else:
-                    samples.error = error
+                    samples.fresh.append(run)
+
+    def keep_runs(self) -> None:
+        fresh = {samples.name: tuple(samples.fresh) for samples in self.samples}
+        self.judgement.measurements = [
+            replace(m, fresh_runs=fresh.get(m.name, ())) for m in self.judgement.measurements
+        ]
 
     def with_counters(
         self, measurements: Sequence[Measurement], revision: bool = False

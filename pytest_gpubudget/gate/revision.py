@@ -7,7 +7,7 @@ from dataclasses import replace
 from pytest_gpubudget.details import ProfileBaseline
 from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import NoSuchTest, RunError
-from pytest_gpubudget.gate.common import Measured, Trial
+from pytest_gpubudget.gate.common import FRESH_RUN_TRACED, Measured, Trial
 from pytest_gpubudget.model import Check, Kind, Measurement, MemoryBaseline, Verdict
 from pytest_gpubudget.sampling import paired_costs
 from pytest_gpubudget.verdict import memory, pairs, work
@@ -79,6 +79,9 @@ def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) ->
             new, old = (side.get(each.name) for side in sides)
             if new is None or old is None or new.run is None or old.run is None:
                 each.error = error
+                continue
+            if new.run.was_traced or old.run.was_traced:
+                each.error = FRESH_RUN_TRACED
                 continue
             new_s, old_s = paired_costs(new.steps, old.steps)
             each.new_s.append(new_s)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -27,6 +28,17 @@ def cpu_time() -> float:
 def has_cpu_time() -> bool:
     readings = [_thread_time() for _ in range(100)]
     return len(set(readings)) > 10
+
+
+def is_traced() -> bool:
+    """Whether coverage, a debugger or a profiler is called for this thread's Python code."""
+    if sys.gettrace() is not None or sys.getprofile() is not None:
+        return True
+    monitoring = getattr(sys, "monitoring", None)  # From Python 3.12.
+    return monitoring is not None and any(
+        monitoring.get_tool(tool) is not None
+        for tool in (monitoring.DEBUGGER_ID, monitoring.COVERAGE_ID, monitoring.PROFILER_ID)
+    )
 
 
 class Waits(NamedTuple):

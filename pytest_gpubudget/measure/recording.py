@@ -144,7 +144,9 @@ class Recording:
             run = run_of(steps, overhead_s, gpu)
             was_predicting = self._window.memory.source == "predicted" and run.overhead_s > 0
             step_s = self.plain_step_s or run.step_s
-            run = replace(run, step_s=step_s, was_predicting=was_predicting)
+            run = replace(
+                run, step_s=step_s, was_predicting=was_predicting, was_traced=clock.is_traced()
+            )
         return replace(
             self._window,
             # The system counts CPU time in ticks, so a very short measurement has none.

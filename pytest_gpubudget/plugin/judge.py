@@ -132,6 +132,7 @@ class Judge(Observer):
         explain(trial)
         if self._is_detailed(trial.judgement) and device.type == "cuda":
             trial.judgement.measurements = trial.instrumented(trial.judgement.measurements)
+        trial.keep_runs()
         return trial.judgement
 
     def _is_detailed(self, judgement: Judgement) -> bool:
@@ -191,8 +192,7 @@ def _launch(config: pytest.Config) -> Launch:
     args = [str(arg) for arg in config.invocation_params.args]
     if config.pluginmanager.has_plugin("_cov"):
         args.insert(0, "--no-cov")
-    environ = {
-        k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_XDIST", "COV_CORE"))
-    }
+    dropped = ("PYTEST_XDIST", "COV_CORE", "COVERAGE_PROCESS")
+    environ = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
     path = [os.path.abspath(entry) for entry in sys.path]
     return Launch(args, config.invocation_params.dir, config.rootpath, environ, path)

@@ -7,7 +7,7 @@ from functools import partial
 
 from pytest_gpubudget.model import Check
 from pytest_gpubudget.units import format_change, format_duration
-from pytest_gpubudget.verdict.timing import Samples, disturbance
+from pytest_gpubudget.verdict.timing import TRACED, Samples, disturbance
 
 #: Fresh runs that have to be over the ceiling, where a test may be run again.
 RUNS = 3
@@ -30,6 +30,8 @@ def check(samples: Samples, ceiling_s: float) -> Check:
         doubt = "waiting for a core, or the spread between runs, could explain it"
     elif any(least_s - overhead_s <= ceiling_s for least_s, overhead_s in least):
         doubt = "memory tracking could explain it; rerun=True times the test without it"
+    elif any(run.was_traced for run in samples.runs):
+        doubt = TRACED
     if doubt:
         return result("inconclusive", f"The median step is over step_ms, {figures}, but {doubt}")
     return result("fail", f"Step time budget (step_ms) exceeded: {figures}")

@@ -21,6 +21,7 @@ ALPHA = 0.0005
 ALPHA_PER_LOOK = ALPHA / len(LOOKS)
 #: A check that could not have seen this many times its floor is inconclusive, not a pass.
 BLIND = 3
+TRACED = "it ran under coverage or a debugger, which changes its speed"
 
 # Deviations between the day of the baseline and today, which the runs of one day cannot show:
 # of any step, of computing on one thread and on several, and per unit of change in the pace,
@@ -29,8 +30,8 @@ BLIND = 3
 _DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
 _DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.1, 0.4
 #: A step feels a change of pace a little less than the reference does: to this power. The
-#: t-test that fails a test allows for a slower pace in full.
-_FOLLOWED = 0.9
+#: t-test that fails a test allows for a slower pace in full, and for a faster one less.
+_FOLLOWED, _LEAST_FOLLOWED = 0.95, 0.9
 #: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 
@@ -81,7 +82,10 @@ class _Evidence:
         self.most = list(map(_most, runs, paces))
         paces = [self.pace if r.busy is None else own for r, own in zip(runs, paces, strict=True)]
         #: The size of a slowdown goes by `likely`, and whether there is one by `least`.
-        self.least = [_least(r, max(p, p**_FOLLOWED)) for r, p in zip(runs, paces, strict=True)]
+        self.least = [
+            _least(run, max(own, own**_LEAST_FOLLOWED))
+            for run, own in zip(runs, paces, strict=True)
+        ]
         self.likely = [
             least if run.busy is None else _least(run, own**_FOLLOWED)
             for run, own, least in zip(runs, paces, self.least, strict=True)
@@ -115,7 +119,8 @@ class _Evidence:
         count = len(self.samples.fresh)
         if count >= LOOKS[-1] or self.is_slower(slowdown):
             return False
-        can_clear = count > 1 or not (count or self.samples.first.was_predicting)
+        first = self.samples.first
+        can_clear = count > 1 or not (count or first.was_predicting or first.was_traced)
         if can_clear and stats.change(self.most, self.old) < slowdown / 2:
             return False
         if count < RUNS // 2:
@@ -169,6 +174,9 @@ def needs_run(samples: Samples, slowdown: float, baseline: TimeBaseline, against
 
 
 def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Against) -> Check:
+    if any(run.was_traced for run in samples.runs):
+        message = f"Step time was not compared: {TRACED}, and {samples.error}"
+        return Check("time", "inconclusive", message, samples.name, value=samples.step_s)
     evidence = _Evidence(samples, baseline, against)
     is_slower = evidence.is_slower(slowdown)
     seen = evidence.test(evidence.likely if is_slower else evidence.most)
