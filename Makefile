@@ -11,7 +11,7 @@ demo-huggingface: $(VENV)/.installed-huggingface
 	$(BIN)/python -m pytest examples/huggingface --gpu-budget
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest tests -o asyncio_default_fixture_loop_scope=function
+	$(BIN)/python -m pytest tests -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=function
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

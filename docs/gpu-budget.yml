@@ -1,5 +1,5 @@
-# Checks GPU budgets on a self-hosted runner. Copy to .github/workflows/gpu-budget.yml.
-# Register one runner per GPU, with the label "gpu" and its own CUDA_VISIBLE_DEVICES.
+# Checks GPU budgets on a self-hosted runner. Copy this to .github/workflows/gpu-budget.yml,
+# and the plugin's action.yml to .github/actions/gpu-budget/action.yml.
 name: GPU budget
 
 on:
@@ -48,34 +48,9 @@ jobs:
           "$RUNNER_TEMP/venv/bin/python" -m pip install -r "$REQUIREMENTS"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
 
-      # The lock is per GPU, and holds between runners and repositories on one machine.
-      # It is a directory so that runners under different users can all open it.
-      - name: Check budgets
-        id: measure
-        timeout-minutes: 90
-        run: |
-          gpu=$(python -c 'import torch; print(torch.cuda.get_device_properties(0).uuid)')
-          lock="${GPU_LOCK_DIR:-/tmp}/gpu-budget-$gpu.lock"
-          mkdir -p "$lock"
-          flock --verbose --wait 3600 "$lock" \
-            python -m pytest --gpu-budget --gpu-budget-device=cuda --gpu-budget-strict \
-            --gpu-budget-report=reports/gpu-budget.json \
-            --gpu-budget-report=reports/gpu-budget.md
-
-      - name: Write the summary
-        if: ${{ !cancelled() && steps.measure.outcome != 'skipped' }}
-        run: |
-          if [ -f reports/gpu-budget.md ]; then
-            cat reports/gpu-budget.md
-          else
-            echo "No report was written: see the log."
-          fi >> "$GITHUB_STEP_SUMMARY"
-
-      - uses: actions/upload-artifact@v6
-        if: ${{ !cancelled() && steps.measure.outcome != 'skipped' }}
+      - uses: ./.github/actions/gpu-budget
         with:
-          name: gpu-budget-reports
-          path: reports/
+          args: --gpu-budget-device=cuda --gpu-budget-strict
 
   # GitHub counts a skipped job as passed, so a fork's pull request would look checked.
   unchecked-fork:
@@ -107,43 +82,8 @@ jobs:
           "$RUNNER_TEMP/venv/bin/python" -m pip install -r "$REQUIREMENTS"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
 
-      - name: Record baselines
-        id: measure
-        timeout-minutes: 150
-        run: |
-          gpu=$(python -c 'import torch; print(torch.cuda.get_device_properties(0).uuid)')
-          lock="${GPU_LOCK_DIR:-/tmp}/gpu-budget-$gpu.lock"
-          mkdir -p "$lock"
-          flock --verbose --wait 3600 "$lock" \
-            python -m pytest --update-baselines --gpu-budget-device=cuda \
-            --gpu-budget-report=reports/gpu-budget.json \
-            --gpu-budget-report=reports/gpu-budget.md
-
       # Nothing is pushed: baselines go through review like any other change.
-      - name: Write the patch and the summary
-        if: ${{ !cancelled() && steps.measure.outcome != 'skipped' }}
-        run: |
-          mkdir -p baselines reports
-          git add --all baselines
-          git diff --cached --binary -- baselines > reports/baselines.patch
-          {
-            if [ -s reports/baselines.patch ]; then
-              echo "Baselines changed. Apply reports/baselines.patch from the gpu-baselines artifact."
-            else
-              echo "No baseline changed."
-            fi
-            echo
-            if [ -f reports/gpu-budget.md ]; then
-              cat reports/gpu-budget.md
-            else
-              echo "No report was written: see the log."
-            fi
-          } >> "$GITHUB_STEP_SUMMARY"
-
-      - uses: actions/upload-artifact@v6
-        if: ${{ !cancelled() && steps.measure.outcome != 'skipped' }}
+      - uses: ./.github/actions/gpu-budget
         with:
-          name: gpu-baselines
-          path: |
-            baselines/
-            reports/
+          mode: update
+          args: --gpu-budget-device=cuda

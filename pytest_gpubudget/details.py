@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 Category = Literal[
     "parameters",
@@ -15,6 +15,8 @@ Category = Literal[
     "workspace",
 ]
 Phase = Literal["data", "forward", "backward", "optimizer", "synchronisation"]
+
+Track = Literal["steps", "phases", "sections", "collectives"]
 
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -142,6 +144,66 @@ class Snapshot:
     step: int
     device_bytes: int
     host_bytes: int
+
+
+class Span(NamedTuple):
+    track: Track
+    name: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The first steps as they happened, warm-up and tracking included."""
+
+    began_unix_s: float
+    spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Communication:
+    """A mean step of one rank."""
+
+    #: While at least one collective was in flight, waiting for other ranks included.
+    seconds: float
+    share: float
+    step_s: float
+    #: From the sizes of the tensors, by the ring algorithm.
+    bytes_sent: int
+    calls: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    device: str
+    peak_allocated_bytes: int | None
+    peak_reserved_bytes: int | None
+    step_s: float | None
+    communication: Communication | None
+    trace: Trace | None = None
+    #: Of the steps in the trace.
+    series: tuple[Sample, ...] = ()
+
+
+@dataclass(frozen=True)
+class Distributed:
+    world_size: int
+    ranks: tuple[Rank, ...]
+    #: By memory. The measurement's peaks are its.
+    worst_rank: int
+    #: By real GPU: the sum of its ranks' allocated peaks.
+    gpus: dict[str, int]
+    #: In a step: the mean over the ranks, and the sum of what they send.
+    collective_s: float | None
+    collective_share: float | None
+    bytes_sent: int | None
+    #: The rank that the others wait for; None if they are about even.
+    straggler: int | None
+    #: Throughput over that of as many ranks alone. Predicted, it is the share outside collectives.
+    scaling_efficiency: float | None
+    scaling_source: Literal["measured", "predicted"] = "predicted"
 
 
 @dataclass(frozen=True)

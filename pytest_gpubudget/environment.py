@@ -16,15 +16,25 @@ import psutil
 import torch
 
 from pytest_gpubudget import __version__
+from pytest_gpubudget.baselines.format import KINDS
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.predict.placement import Placer
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
 
 
-def describe(device: torch.device, predicted: Card | None = None) -> dict[str, Any]:
+def describe(device: torch.device, predicted: Card | None = None, ranks: int = 1) -> dict[str, Any]:
     """The report's `environment`. The keys hold no host name, frequency or torch version."""
-    cpu, cores = _cpu_model(), _usable_cores()
+    described = _describe(device, predicted)
+    if ranks > 1:  # The same test has other figures with another number of them.
+        described |= {
+            f"{kind}_key": f"{described[f'{kind}_key'][:88]}-{ranks}-ranks" for kind in KINDS
+        }
+    return described | {"ranks": ranks}
+
+
+def _describe(device: torch.device, predicted: Card | None) -> dict[str, Any]:
+    cpu, cores = _cpu_model(), usable_cores()
     hardware = f"{platform.system()} {cpu} {cores} cores"
     card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     if Placer.redirects:  # It costs time in every step.
@@ -73,7 +83,7 @@ def _cpu_model() -> str:
     return platform.processor() or platform.machine()
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

@@ -13,6 +13,18 @@ class BaselineError(GpuBudgetError):
     """A baseline file cannot be read or written."""
 
 
+class NotWritten(BaselineError):
+    """The system refused to write a baseline file."""
+
+
+class ReportError(GpuBudgetError):
+    """A report cannot be read or written."""
+
+
+class RankError(GpuBudgetError):
+    """A rank raised, died or hung."""
+
+
 class RunError(GpuBudgetError):
     """A run in a fresh process gave no timing."""
 

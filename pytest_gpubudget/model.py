@@ -7,14 +7,17 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pytest_gpubudget.details import (
+    Communication,
     Composition,
     CompositionBaseline,
+    Distributed,
     Leak,
     Profile,
     ProfileBaseline,
     Sample,
     Snapshot,
     Tally,
+    Trace,
 )
 
 Source = Literal["measured", "predicted", "cpu"]
@@ -57,6 +60,10 @@ class Peaks:
         figure: int | None = getattr(self, f"peak_{metric}_bytes")
         return figure
 
+    def severity(self, metric: Metric) -> tuple[int, int]:
+        """Orders ranks or cards, for the budget to be applied to the worst."""
+        return self.peak(metric) or 0, self.peak_allocated_bytes or 0
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -95,6 +102,10 @@ class Memory(Peaks):
     fragmentation: float | None = None
     #: How often the allocator had to empty its cache to make room.
     allocator_retries: int | None = None
+    #: By card, if several were used. The figures above are then those of the worst.
+    devices: dict[str, Peaks] = field(default_factory=dict)
+    #: Which that is, as in `cuda:1` or `rank 1 of 2`.
+    worst: str | None = None
 
     @property
     def efficiency(self) -> float | None:
@@ -211,6 +222,10 @@ class Measurement:
     parameters: int | None = None
     sections: dict[str, Tally] = field(default_factory=dict)
     snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    trace: Trace | None = None
+    #: Of one rank. Once the ranks are merged, `distributed` has theirs, and their traces.
+    communication: Communication | None = None
+    distributed: Distributed | None = None
 
     @property
     def slowest_section(self) -> str | None:
@@ -253,6 +268,8 @@ class TimeBaseline:
     #: The runs are only upper bounds, as the machine was busy throughout.
     disturbed: bool = False
     reference_version: int = 1
+    #: The share of a step that follows the processor's pace. Only the history needs it.
+    busy: float | None = None
     profile: ProfileBaseline | None = None
 
 
@@ -272,3 +289,5 @@ class Check:
     #: For a time: the one-sided p, and the smallest slowdown that could have failed.
     p: float | None = None
     detectable: float | None = None
+    #: For a failure: the line that it names first, as in `model.py:41`.
+    line: str | None = None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from pytest_gpubudget.model import Work
+from pytest_gpubudget.model import TimeBaseline, Work
 
 REFERENCE_VERSION = 2
 PARTS = ("python", "dispatch", "products", "memory")
@@ -15,6 +15,8 @@ THREADED = ("products", "memory")
 PRODUCT_SHAPE = (128, 384)
 MEMORY_ELEMENTS = 2**19
 
+#: A step feels a change of pace a little less than the reference does: to this power.
+FOLLOWED = 0.95
 #: No neighbour slows torch this many times more than Python: the rest is torch's own doing.
 _TORCH_LIMIT = 1.6
 #: The share of any step that waits for its code and objects, which the counters do not see.
@@ -38,6 +40,13 @@ def weights_for(
     rest = 1 - products - memory
     shares = (rest / 2, rest / 2, products, memory)
     return {part: round(share, 2) for part, share in zip(PARTS, shares, strict=True)}
+
+
+def moved_parts(then: TimeBaseline, threads: int, torch: str, version: int) -> Sequence[str]:
+    """Another torch, or number of threads, moves the parts of the reference that use them."""
+    if then.torch != torch or then.reference_version != version:
+        return PARTS[1:]
+    return THREADED if then.threads != threads else ()
 
 
 def pace(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,10 +20,11 @@ from pytest_gpubudget.measure.backend import backend_for, resolve_device
 from pytest_gpubudget.measure.comparing import Builder
 from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
 from pytest_gpubudget.measure.recording import Recording
-from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, Repeater, as_loss
+from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, RANK_STEPS, Repeater, as_loss
 from pytest_gpubudget.measure.search import Search
 from pytest_gpubudget.measure.tensors import Holding, reachable
 from pytest_gpubudget.predict.placement import NAMED, for_the_user
+from pytest_gpubudget.ranks.spawner import Spawner
 from pytest_gpubudget.result import Result
 from pytest_gpubudget.settings import parse_keywords
 
@@ -44,6 +46,7 @@ class Profiler:
         meter: Meter | None = None,
         unmeasured: Callable[[str], NoReturn] | None = None,
         gpu: str | Card | None = None,
+        spawner: Spawner | None = None,
     ) -> None:
         actual = device if isinstance(device, torch.device) else resolve_device(device)
         self.device = for_the_user(NAMED if actual == NAMED else actual)
@@ -58,6 +61,7 @@ class Profiler:
         #: Every comparison so far.
         self.comparisons: list[Comparison] = []
         self._sections: list[str] = []
+        self._spawner = spawner or Spawner()
 
     def __call__(
         self,
@@ -87,10 +91,11 @@ class Profiler:
             else:
                 with self._recording(self._meter, result, items, step, args) as recording:
                     repeater = Repeater(self._meter, recording, lambda: step(*args))
-                    if steps is None:
+                    if steps is None and not self._meter.is_rank:
                         repeater.until_stable(warmup or 0)
                     else:
-                        repeater.exactly(steps, DEFAULT_WARMUP if warmup is None else warmup)
+                        warmup = DEFAULT_WARMUP if warmup is None else warmup
+                        repeater.exactly(steps or RANK_STEPS, warmup)
         finally:
             self._is_repeating = False
         return result
@@ -150,7 +155,7 @@ class Profiler:
             self._meter.backend.synchronize()
         finally:
             self._sections.pop()
-        self.record(name, clock.now() - began)
+        self._add_section(name, clock.now() - began, began)
 
     def record(self, name: str, seconds: float) -> None:
         """Adds a duration that you have timed yourself to the section of this name."""
@@ -158,8 +163,11 @@ class Profiler:
         check_name(name)
         if not (is_number(seconds) and 0 <= seconds < math.inf):
             raise SettingError(f"seconds: expected a number that is not negative, got {seconds!r}")
+        self._add_section(name, float(seconds))
+
+    def _add_section(self, name: str, seconds: float, began: float | None = None) -> None:
         for recording in self._meter.recordings if self._meter else ():
-            recording.add_section("/".join([*self._sections, name]), float(seconds))
+            recording.add_section("/".join([*self._sections, name]), seconds, began)
 
     def snapshot(self, name: str) -> None:
         """Notes the memory that is in use now. Of one name, the last in a tracked step is kept."""
@@ -194,6 +202,7 @@ class Profiler:
         if meter.is_measuring or meter.settings.fake:
             cause = "inside another measurement" if meter.is_measuring else "with fake=True"
             raise GpuBudgetError(f"compare cannot run {cause}")
+        _refuse_on_ranks(meter, "compare")
         with meter.active(lambda: [Holding("the variants", reachable([builders]), [])]):
             peaks = {}
             for name, build in builders.items():
@@ -228,11 +237,50 @@ class Profiler:
         result = self._new_result(name or "largest_batch", None)
         if meter is None:
             return result.largest_batch or 0  # Reading it says that nothing is measured.
+        _refuse_on_ranks(meter, "largest_batch")
         with meter.active(lambda: [Holding("build_step", reachable([build_step]), [])]):
             budget, metric = own_budget or meter.settings.budget_bytes, meter.settings.metric
             search = Search(meter, result.name, build_step, budget, metric)
             result._measurement = search.run(limit)
         return result.largest_batch or 0
+
+    def spawn(
+        self,
+        fn: Callable[..., object],
+        *args: object,
+        world_size: int = 2,
+        name: str | None = None,
+        steps: int | None = None,
+        warmup: int | None = None,
+        items: float | None = None,
+        backend: str | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Runs `fn` on that many ranks, in a process group, and measures each.
+
+        `fn` may take `rank`, `world_size`, `device` and `profiler`, and then `args`. It is measured
+        as a test is, and a step that it returns is repeated as by `profiler(step)`. `items` is
+        samples a step on one rank. After `timeout` seconds the ranks count as hung.
+        """
+        __tracebackhide__ = True
+        check_count("steps", steps, least=1)
+        check_count("warmup", warmup, least=0)
+        self._spawner.check(fn, args, world_size, timeout, self._meter)
+        result = self._new_result(name, items)
+        repeats = {"steps": steps, "warmup": warmup, "items": items}
+        spawned = self._spawner.run(
+            fn, args, self, self._meter, result.name, world_size, repeats, backend, timeout
+        )
+        if spawned.unmeasured is not None and self._unmeasured is not None:
+            self._unmeasured(spawned.unmeasured)
+        result.returned = spawned.returned
+        if self._meter is None:
+            return result
+        for found in spawned.measurements:
+            own = result if found.name == DEFAULT_NAME else self._new_result(found.name, None)
+            own._measurement = self._meter.adopt(replace(found, name=own.name))
+            result._measurement = result._measurement or own._measurement
+        return result
 
     @contextmanager
     def _recording(
@@ -255,10 +303,15 @@ class Profiler:
             check_name(name)
         if items is not None and not (is_number(items) and 0 < items < math.inf):
             raise SettingError(f"items: expected a number above zero, got {items!r}")
-        unique = stem = name or DEFAULT_NAME
+        unique = stem = (name or DEFAULT_NAME).encode(errors="backslashreplace").decode()
         count = 1
         while unique in self.results:
             count += 1
             unique = f"{stem}#{count}"
         self.results[unique] = Result(unique, self._unmeasured)
         return self.results[unique]
+
+
+def _refuse_on_ranks(meter: Meter, call: str) -> None:
+    if meter.is_rank and torch.distributed.is_initialized():
+        raise GpuBudgetError(f"{call} cannot run on several ranks, which would fall out of step")

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn
 
-from pytest_gpubudget.details import Composition, Leak, Profile, Sample, Snapshot, Tally
+from pytest_gpubudget.details import (
+    Composition,
+    Distributed,
+    Leak,
+    Profile,
+    Rank,
+    Sample,
+    Snapshot,
+    Tally,
+)
 from pytest_gpubudget.diagnose import advice, patterns, steps
 from pytest_gpubudget.errors import GpuBudgetError
 from pytest_gpubudget.model import GpuStatus, Measurement, Prediction, Source
@@ -20,6 +29,8 @@ class Result:
         self._unmeasured = unmeasured
         self._measurement: Measurement | None = None
         self._losses: list[float] | None = None
+        #: Of `profiler.spawn`: what the function returned on each rank.
+        self.returned: list[object] = []
 
     def _read(self, figure: str) -> Measurement:
         __tracebackhide__ = True
@@ -102,6 +113,22 @@ class Result:
     def largest_batch(self) -> int | None:
         """Of a search: the batch size that it found, which the other figures are for."""
         return self._read("largest_batch").largest_batch
+
+    @property
+    def distributed(self) -> Distributed | None:
+        """Of `profiler.spawn`: collectives, the straggler and scaling."""
+        return self._read("distributed").distributed
+
+    @property
+    def ranks(self) -> tuple[Rank, ...]:
+        found = self._read("ranks").distributed
+        return found.ranks if found else ()
+
+    @property
+    def devices_mb(self) -> dict[str, float | None]:
+        """Peak allocated memory by card, if one process used several."""
+        devices = self._read("devices_mb").memory.devices
+        return {name: _mib(peaks.peak_allocated_bytes) for name, peaks in devices.items()}
 
     @property
     def host_mb(self) -> float | None:

@@ -36,6 +36,8 @@ class Settings:
     #: The most samples in the series of memory, and the steps in one until it is full.
     samples: int = 256
     sample_every: int = 1
+    #: How many cards the test's own process uses, and has to itself.
+    gpus: int = 1
 
 
 Parser = Callable[[object], Any]
@@ -120,6 +122,7 @@ _KEYWORDS: dict[str, tuple[str, Parser]] = {
     "leaks": ("leaks", _leaks),
     "samples": ("samples", _whole(least=16)),
     "sample_every": ("sample_every", _whole(least=1)),
+    "gpus": ("gpus", _whole(least=1)),
 }
 
 

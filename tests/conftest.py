@@ -12,6 +12,8 @@ import pytest
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
+from pytest_gpubudget import cli
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -159,9 +161,23 @@ def view(test):
 def suite(pytester, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("COLUMNS", "200")
+    for name in [name for name in os.environ if name.startswith(("GITHUB_", "PYTEST_XDIST"))]:
+        monkeypatch.delenv(name)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setitem(os.environ, "PYTHONDONTWRITEBYTECODE", "1")
     return Suite(pytester, monkeypatch)
+
+
+@pytest.fixture
+def gpubudget(capsys):
+    """The command. Returns its exit status and all that it printed."""
+
+    def run(*args):
+        capsys.readouterr()
+        status = cli.main([str(arg) for arg in args])
+        return status, "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="session", autouse=True)

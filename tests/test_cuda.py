@@ -53,3 +53,23 @@ def test_out_of_memory_then_a_clean_start(suite):
     result = suite.check(device="cuda", fresh=True)
     assert "while it held 64.0 MiB" in result.text
     assert (result.tests["test_next"].outcome, result.tests["test_next"].peak) == ("passed", 16)
+
+
+def test_ranks_on_the_cards_that_there_are(suite):
+    """NCCL with two cards, and gloo with two ranks on one."""
+    suite.write("""
+        def build(device):
+            layer = nn.Linear(2048, 2048, bias=False).to(device)
+            model = nn.parallel.DistributedDataParallel(layer)
+            return lambda: model(torch.ones(64, 2048, device=device)).sum().backward()
+
+        @pytest.mark.gpu_budget(mb=400, rerun=False)
+        @pytest.mark.parametrize("size", [1, 2])
+        def test_it(profiler, size):
+            profiler.spawn(build, world_size=size, steps=10)
+    """)
+    result = suite.check(device="cuda", fresh=True)
+    result.assert_outcomes(passed=2)
+    found = result.tests["test_it[2]"].measurements[0]["distributed"]
+    assert found["bytes_sent"] == 2 * 16 * 2**20 and 0 < found["collective_share"] < 1
+    assert sum(found["gpus"].values()) > 2 * 32 * 2**20

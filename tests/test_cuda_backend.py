@@ -182,3 +182,23 @@ def test_the_process_metric_through_the_real_binding(tmp_path):
     assert visible[0] == "fail" and "500.0 MiB > 450.0 MiB" in visible[1]
     assert wsl[0] == "inconclusive" and "cannot be checked" in wsl[1] and "WSL" in wsl[1]
     assert container[0] == "inconclusive" and "container" in container[1]
+
+
+def test_one_process_on_two_cards_reports_each_and_is_held_to_the_worst(gpu, monkeypatch):
+    cards = [gpu, Allocator(monkeypatch), Allocator(monkeypatch)]
+    synchronised = set()
+    for name, function in {
+        "device_count": lambda: 3,
+        "memory_stats_as_nested_dict": lambda device: cards[device.index].stats(device),
+        "reset_peak_memory_stats": lambda device: cards[device.index].reset(device),
+        "synchronize": lambda device: synchronised.add(device.index),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    cards[1].allocate(500)
+    found = measure(lambda: (cards[0].allocate(10), cards[1].free(cards[1].allocate(30))))
+    sizes = {name: each.peak_allocated_bytes / MIB for name, each in found.memory.devices.items()}
+    assert sizes == {"cuda:0": 10, "cuda:1": 30}
+    assert synchronised == {0, 1}  # Waiting for the third would create a context on it.
+    check = memory.check_budget(found, Settings(budget_bytes=20 * MIB))
+    assert check.verdict == "fail" and "30.0 MiB > 20.0 MiB" in check.message
+    assert "on cuda:1" in check.message

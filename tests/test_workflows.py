@@ -1,8 +1,9 @@
-"""The safety properties of the workflows, and their scripts run against a stub of Python."""
+"""The safety properties of the workflows, and the action's script run on a real suite."""
 
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,20 +11,15 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 TEMPLATE = ROOT / "docs" / "gpu-budget.yml"
+ACTION = ROOT / "action.yml"
 OWN = sorted((ROOT / ".github" / "workflows").glob("*.yml"))
 
 every_workflow = pytest.mark.parametrize("path", [TEMPLATE, *OWN], ids=lambda path: path.name)
-every_gpu_job = pytest.mark.parametrize("job", ["check", "update-baselines"])
 
 
 def load(path):
     # The base loader keeps every scalar a string; the others read the key `on` as True.
     return yaml.load(path.read_text(encoding="utf-8"), yaml.BaseLoader)
-
-
-def steps_from_measuring(job):
-    steps = load(TEMPLATE)["jobs"][job]["steps"]
-    return steps[[step.get("id") for step in steps].index("measure") :]
 
 
 @every_workflow
@@ -66,14 +62,19 @@ def test_no_self_hosted_job_runs_for_a_fork():
     }
 
 
-@every_gpu_job
-def test_reports_are_kept_after_a_failure_or_a_timeout(job):
-    _, *later = steps_from_measuring(job)
-    assert all("!cancelled()" in step["if"] for step in later)
-    assert "reports/" in later[-1]["with"]["path"]
-    definition = load(TEMPLATE)["jobs"][job]
-    in_steps = sum(int(step.get("timeout-minutes", 0)) for step in definition["steps"])
-    assert in_steps < int(definition["timeout-minutes"])
+def test_the_gpu_jobs_use_the_action_and_insist_on_a_gpu():
+    jobs, inputs = load(TEMPLATE)["jobs"], load(ACTION)["inputs"]
+    check, update = (jobs[name]["steps"][-1] for name in ("check", "update-baselines"))
+    assert check["uses"] == update["uses"] == "./.github/actions/gpu-budget"
+    assert {*check["with"], *update["with"]} <= inputs.keys()
+    assert check["with"] == {"args": "--gpu-budget-device=cuda --gpu-budget-strict"}
+    assert update["with"] == {"mode": "update", "args": "--gpu-budget-device=cuda"}
+
+
+def test_the_action_keeps_its_artifacts_after_a_failure():
+    script, *uploads = load(ACTION)["runs"]["steps"]
+    assert "${{" not in script["run"]
+    assert len(uploads) == 2 and all("!cancelled()" in step["if"] for step in uploads)
 
 
 @every_workflow
@@ -84,69 +85,40 @@ def test_actionlint(path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-class Runner:
-    """Runs a job's scripts in a checkout, where a shell script plays the part of pytest."""
-
-    def __init__(self, directory):
-        self.checkout = directory / "checkout"
-        self.summary = directory / "summary.md"
-        self._python = directory / "python"
-        self._env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")} | {
-            "PATH": f"{directory}{os.pathsep}{os.environ['PATH']}",
-            "GPU_LOCK_DIR": str(directory),
-            "GITHUB_STEP_SUMMARY": str(self.summary),
-        }
-        self.checkout.mkdir()
-        assert self.shell("git init -q") == 0
-
-    def shell(self, script):
-        command = ["bash", "-eo", "pipefail", "-c", script]
-        return subprocess.run(command, cwd=self.checkout, env=self._env, timeout=60).returncode
-
-    def run(self, job, as_pytest):
-        """The exit status of each script, from the measuring step on."""
-        self._python.write_text(f'#!/bin/sh\n[ "$1" = -c ] && exec echo 1234\n{as_pytest}\n')
-        self._python.chmod(0o755)
-        return [self.shell(step["run"]) for step in steps_from_measuring(job) if "run" in step]
+def run_action(suite, size, **given):
+    """The action's script, as a runner would start it. Returns its status and its outputs."""
+    action, runner = load(ACTION), suite.path.parent / f"{suite.path.name}-runner"
+    inputs = {name: each["default"] for name, each in action["inputs"].items()}
+    inputs |= {"python": sys.executable, **given}
+    step = action["runs"]["steps"][0]
+    runner.mkdir(exist_ok=True)
+    (runner / "output").write_text("")
+    environ = {
+        name: inputs[value.split()[1].partition(".")[2]] for name, value in step["env"].items()
+    }
+    environ |= {"GITHUB_ACTIONS": "true", "RUNNER_TEMP": str(runner), "SIZE": str(size)}
+    environ |= {"GITHUB_OUTPUT": str(runner / "output"), "GITHUB_STEP_SUMMARY": str(runner / "md")}
+    command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
+    status = subprocess.run(command, cwd=suite.path, env=os.environ | environ).returncode
+    lines = (runner / "output").read_text().splitlines()
+    return status, {k: Path(v) for k, _, v in (line.partition("=") for line in lines) if v}
 
 
-@pytest.fixture
-def runner(tmp_path):
-    for program in ("bash", "flock", "git"):
-        if shutil.which(program) is None:
-            pytest.skip(f"{program} is not installed")
-    return Runner(tmp_path)
+def test_the_action_records_checks_and_hands_over_what_accepts_a_change(suite):
+    suite.write("@pytest.mark.gpu_budget(mb=99)\ndef test_it(): mib(knob('SIZE', 0))")
+    args = "--gpu-budget-gpu=none -k 'it or $(touch expanded)' --gpu-budget-device=cpu"
+    assert run_action(suite, 4, mode="neither") == (2, {})
+    assert run_action(suite, 4, args=args)[0] == pytest.ExitCode.USAGE_ERROR
+    assert not (suite.path / "expanded").exists()
 
-
-def test_the_check_insists_on_a_gpu_and_on_baselines(runner):
-    runner.run("check", 'echo "$@" > arguments')
-    arguments = set((runner.checkout / "arguments").read_text().split())
-    assert {"--gpu-budget", "--gpu-budget-device=cuda", "--gpu-budget-strict"} <= arguments
-    assert "--update-baselines" not in arguments
-
-
-@every_gpu_job
-def test_the_gpu_is_locked_while_pytest_runs(runner, job):
-    take_lock = 'flock --nonblock -E 42 "$GPU_LOCK_DIR/gpu-budget-1234.lock" true'
-    assert runner.run(job, take_lock) == [42, 0]
-    assert runner.shell(take_lock) == 0
-
-
-@every_gpu_job
-def test_a_failed_budget_fails_the_job_and_is_in_the_summary(runner, job):
-    assert runner.run(job, "mkdir reports; echo over > reports/gpu-budget.md; exit 1") == [1, 0]
-    assert "over" in runner.summary.read_text()
-
-
-@every_gpu_job
-def test_the_summary_says_when_there_is_no_report(runner, job):
-    assert runner.run(job, "exit 4") == [4, 0]
-    assert "No report" in runner.summary.read_text()
-
-
-def test_the_patch_holds_new_baselines_and_nothing_else(runner):
-    runner.run("update-baselines", "mkdir baselines; echo {} > baselines/new.json; echo x > stray")
-    assert "Baselines changed" in runner.summary.read_text()
-    assert runner.shell("rm -r baselines stray; git apply reports/baselines.patch") == 0
-    assert (runner.checkout / "baselines" / "new.json").read_text() == "{}\n"
-    assert not (runner.checkout / "stray").exists()
+    args = args.replace("$(touch expanded)", "other")
+    status, outputs = run_action(suite, 4, mode="update", args=args)
+    assert status == 0 and (outputs["baselines"] / "memory/cpu/test_it.json").exists()
+    status, outputs = run_action(suite, 8, args=args)
+    assert status == 1
+    assert {path.name for path in outputs["reports"].iterdir()} == {
+        "gpu-budget.json",
+        "gpu-budget.html",
+    }
+    shutil.copytree(outputs["baselines"], suite.path / "baselines", dirs_exist_ok=True)
+    assert suite.check(SIZE=8).tests["test_it"].verdicts["memory"] == "pass"

@@ -9,8 +9,10 @@ from dataclasses import astuple, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
 
+from pytest_gpubudget import jsonfile
 from pytest_gpubudget.details import CATEGORIES, CompositionBaseline, ProfileBaseline
 from pytest_gpubudget.errors import BaselineError
+from pytest_gpubudget.jsonfile import shown
 from pytest_gpubudget.model import (
     COUNTERS,
     Count,
@@ -21,8 +23,10 @@ from pytest_gpubudget.model import (
 from pytest_gpubudget.pace import PARTS
 
 SCHEMA = 1
+LIMITS = jsonfile.Limits(mib=32, depth=16)
 
 FileKind = Literal["memory", "time"]
+KINDS: tuple[FileKind, ...] = ("memory", "time")
 Baseline = MemoryBaseline | TimeBaseline
 #: One test's baselines, by the name of the measurement.
 Entry = dict[str, Baseline]
@@ -85,31 +89,9 @@ def decode_entry(entry: object, kind: FileKind, test: str) -> Entry:
 
 def _parse(data: bytes) -> object:
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise BaselineError(f"it is not Unicode text (byte {error.start})") from None
-    if not text.strip():
-        raise BaselineError("it is empty")
-    if conflict := re.search(r"^(<{7}|={7}|>{7})", text, re.MULTILINE):
-        line = text.count("\n", 0, conflict.start()) + 1
-        raise BaselineError(f"it has an unresolved merge conflict at line {line}")
-    try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
-    except json.JSONDecodeError as error:
-        raise BaselineError(
-            f"it is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
-        ) from None
-    except (RecursionError, ValueError):
-        raise BaselineError("it has JSON that is nested too deeply, or a vast number") from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise BaselineError(f"the key {_shown(key)} appears twice, as after a bad merge")
-        found[key] = value
-    return found
+        return jsonfile.parse(data, LIMITS)
+    except ValueError as error:
+        raise BaselineError(str(error)) from None
 
 
 def _memory(figures: dict[str, Any], where: str) -> MemoryBaseline:
@@ -175,7 +157,7 @@ def _count(value: object, where: str) -> Count:
     numbers = [_whole(number, where, or_zero=True) for number in values]
     if len(numbers) != 3 or numbers != sorted(numbers):
         raise BaselineError(
-            f"{where} should be a count or [least, median, most], not {_shown(value)}"
+            f"{where} should be a count or [least, median, most], not {shown(value)}"
         )
     return Count(*numbers)
 
@@ -183,11 +165,14 @@ def _count(value: object, where: str) -> Count:
 def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
     known = {item.name for item in fields(TimeBaseline)}
     _expect_keys(
-        figures, where, required=known - {"disturbed", "reference_version", "profile"}, known=known
+        figures,
+        where,
+        required=known - {"disturbed", "reference_version", "profile", "busy"},
+        known=known,
     )
     disturbed = figures.get("disturbed", False)
     if not isinstance(disturbed, bool):
-        raise BaselineError(f"{where} > disturbed should be true or false, not {_shown(disturbed)}")
+        raise BaselineError(f"{where} > disturbed should be true or false, not {shown(disturbed)}")
     return TimeBaseline(
         runs_ms=_times(figures["runs_ms"], f"{where} > runs_ms"),
         raw_ms=_times(figures["raw_ms"], f"{where} > raw_ms"),
@@ -196,6 +181,9 @@ def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
         threads=_whole(figures["threads"], f"{where} > threads"),
         torch=_text(figures["torch"], f"{where} > torch"),
         disturbed=disturbed,
+        busy=min(1, _positive(figures["busy"], f"{where} > busy", True))
+        if "busy" in figures
+        else None,
         profile=_profile(figures["profile"], f"{where} > profile")
         if "profile" in figures
         else None,
@@ -214,7 +202,7 @@ def _by_part(value: object, where: str, or_zero: bool) -> dict[str, float]:
 
 def _times(value: object, where: str) -> tuple[float, ...]:
     if not isinstance(value, list | tuple) or len(value) < 2:
-        raise BaselineError(f"{where} should list two or more times, not {_shown(value)}")
+        raise BaselineError(f"{where} should list two or more times, not {shown(value)}")
     return tuple(_positive(time, where) for time in value)
 
 
@@ -223,26 +211,26 @@ def _expect_keys(
 ) -> None:
     # An unknown key is refused, as a rewrite would drop it and a typo would turn a check off.
     if unknown := sorted(found.keys() - (known or required)):
-        raise BaselineError(f"{where} has the unknown key {_shown(unknown[0])}")
+        raise BaselineError(f"{where} has the unknown key {shown(unknown[0])}")
     if missing := sorted(required - found.keys()):
-        raise BaselineError(f"{where} lacks the key {_shown(missing[0])}")
+        raise BaselineError(f"{where} lacks the key {shown(missing[0])}")
 
 
 def _object(value: object, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise BaselineError(f"{where} should be a JSON object, but is {_shown(value)}")
+        raise BaselineError(f"{where} should be a JSON object, but is {shown(value)}")
     return value
 
 
 def _text(value: object, where: str) -> str:
     if not isinstance(value, str):
-        raise BaselineError(f"{where} should be a string, but is {_shown(value)}")
+        raise BaselineError(f"{where} should be a string, but is {shown(value)}")
     return value
 
 
 def _positive(value: Any, where: str, or_zero: bool = False) -> float:
     if type(value) not in (int, float) or not (1e-12 < value < 1e24 or (or_zero and value == 0)):
-        raise BaselineError(f"{where} should be a positive number, but is {_shown(value)}")
+        raise BaselineError(f"{where} should be a positive number, but is {shown(value)}")
     number: float = value
     return number
 
@@ -250,10 +238,5 @@ def _positive(value: Any, where: str, or_zero: bool = False) -> float:
 def _whole(value: object, where: str, or_zero: bool = False) -> int:
     number = _positive(value, where, or_zero)
     if number != int(number):
-        raise BaselineError(f"{where} should be a whole number, but is {_shown(value)}")
+        raise BaselineError(f"{where} should be a whole number, but is {shown(value)}")
     return int(number)
-
-
-def _shown(value: object) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."

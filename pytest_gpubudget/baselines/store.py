@@ -10,8 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpubudget.baselines.format import BaselineFile, Entry, FileKind, decode, encode
-from pytest_gpubudget.errors import BaselineError
+from pytest_gpubudget import jsonfile
+from pytest_gpubudget.baselines.format import (
+    KINDS,
+    LIMITS,
+    BaselineFile,
+    Entry,
+    FileKind,
+    decode,
+    encode,
+)
+from pytest_gpubudget.errors import BaselineError, NotWritten
 from pytest_gpubudget.files import locked, write_atomically
 
 
@@ -22,9 +31,16 @@ class Key(NamedTuple):
     nodeid: str
 
 
+#: By path inside the folder: a file's bytes, or why they cannot be had.
+Contents = Mapping[str, bytes | str]
+
+
 class Store:
-    def __init__(self, root: Path) -> None:
+    """With `contents`, it looks tests up there, as a worker on another machine has to."""
+
+    def __init__(self, root: Path, contents: Contents | None = None) -> None:
         self.root = root
+        self._contents = contents
         self._cache: dict[Path, BaselineFile] = {}
 
     def path(self, key: Key) -> Path:
@@ -36,17 +52,40 @@ class Store:
         """One test's baselines. Each file is read once."""
         path = self.path(key)
         if path not in self._cache:
-            self._cache[path] = _read(path, key.kind) or BaselineFile("")
+            self._cache[path] = _decoded(path, self._content(path), key.kind)
         return self._cache[path].tests.get(key.nodeid.partition("::")[2], {})
+
+    def _content(self, path: Path) -> bytes | str | None:
+        if self._contents is None:
+            return _content(path)
+        return self._contents.get(path.relative_to(self.root).as_posix())
+
+    def contents(self) -> Contents:
+        return {
+            path.relative_to(self.root).as_posix(): content
+            for kind in KINDS
+            for path in self._files(kind)
+            if (content := _content(path)) is not None
+        }
+
+    def _files(self, kind: FileKind) -> list[Path]:
+        return sorted((self.root / kind).glob("*/**/*.json"))
 
     def other_environments(self, key: Key) -> list[str]:
         """Where else this test's module has baselines of this kind."""
-        names = sorted(folder.name for folder in (self.root / key.kind).glob("*"))
-        elsewhere = (key._replace(environment=name) for name in names if name != key.environment)
-        return [other.environment for other in elsewhere if self.path(other).exists()]
+        if self._contents is None:
+            names = {folder.name for folder in (self.root / key.kind).glob("*")}
+        else:
+            names = {path.split("/")[1] for path in self._contents}
+        paths = {name: self.path(key._replace(environment=name)) for name in names}
+        exists = Path.exists if self._contents is None else self._content
+        return sorted(n for n, path in paths.items() if n != key.environment and exists(path))
 
-    def save(self, entries: Mapping[Key, Entry]) -> list[BaselineError]:
-        """Replaces these tests' baselines and keeps all others. Returns what went wrong."""
+    def save(self, entries: Mapping[Key, Entry], like: Store | None = None) -> list[BaselineError]:
+        """Replaces these tests' baselines and keeps all others. Returns what went wrong.
+
+        With `like`, the others are that store's, so the files can be copied over its own.
+        """
         by_file: dict[Path, list[Key]] = defaultdict(list)
         for key in entries:
             by_file[self.path(key)].append(key)
@@ -54,6 +93,9 @@ class Store:
         for path, keys in by_file.items():
             try:
                 with self._editing(path, keys[0].kind) as file:
+                    if like is not None:
+                        original = like.path(keys[0])
+                        file.tests = _decoded(original, _content(original), keys[0].kind).tests
                     for key in keys:
                         file.module, _, test = key.nodeid.partition("::")
                         file.tests[test] = entries[key]
@@ -65,9 +107,8 @@ class Store:
         """Drops the baselines that `is_gone` picks. Returns their tests, and what went wrong."""
         dropped: set[str] = set()
         errors = []
-        kinds: tuple[FileKind, ...] = ("memory", "time")
-        for kind in kinds:
-            for path in sorted((self.root / kind).glob("*/**/*.json")):
+        for kind in KINDS:
+            for path in self._files(kind):
                 environment = path.relative_to(self.root / kind).parts[0]
                 try:
                     with self._editing(path, kind) as file:
@@ -87,32 +128,55 @@ class Store:
         self._cache.pop(path, None)
         try:
             with locked(path.parent):
-                file = _read(path, kind) or BaselineFile("")
+                file = _decoded(path, _content(path), kind)
                 before = dict(file.tests)
                 yield file
                 file.tests = {test: entry for test, entry in file.tests.items() if entry}
                 if file.tests == before:
                     return
                 if file.tests:
-                    write_atomically(path, encode(file))
+                    write_atomically(path, _within_limits(path, encode(file)))
                 else:
                     path.unlink()
         except OSError as error:
-            raise BaselineError(f"Cannot write the baseline {path}: {error.strerror}") from None
+            raise NotWritten(f"Cannot write the baseline {path}: {error.strerror}") from None
 
 
-def _read(path: Path, kind: FileKind) -> BaselineFile | None:
+def _content(path: Path) -> bytes | str | None:
     try:
-        return decode(path.read_bytes(), kind)
+        return jsonfile.read(path, LIMITS)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise BaselineError(f"Cannot read the baseline {path}: {error.strerror}") from None
+        return f"Cannot read the baseline {path}: {error.strerror}"
+    except ValueError as error:
+        return _unusable(path, error)
+
+
+def _decoded(path: Path, content: bytes | str | None, kind: FileKind) -> BaselineFile:
+    if isinstance(content, str):
+        raise BaselineError(content)
+    try:
+        return BaselineFile("") if content is None else decode(content, kind)
     except BaselineError as error:
+        raise BaselineError(_unusable(path, error)) from None
+
+
+def _unusable(path: Path, cause: Exception) -> str:
+    return (
+        f"Cannot use the baseline {path}: {cause}.\n"
+        "The file was left as it is. Repair or restore it, or delete it and record it again."
+    )
+
+
+def _within_limits(path: Path, data: bytes) -> bytes:
+    try:
+        LIMITS.check_size(len(data))
+    except ValueError as error:
         raise BaselineError(
-            f"Cannot use the baseline {path}: {error}.\n"
-            "The file was left as it is. Repair or restore it, or delete it and record it again."
+            f"Cannot write the baseline {path}: {error}; split the module"
         ) from None
+    return data
 
 
 def _safe(part: str) -> str:

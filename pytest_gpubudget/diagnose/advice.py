@@ -16,6 +16,8 @@ from pytest_gpubudget.units import format_duration, format_size
 _WORTHWHILE = 0.05
 #: Under autocast, what these make stays in float32.
 _STAYS_WIDE = {"add", "embedding", "_softmax", "_log_softmax", "mse_loss", "pow", "exp", "sum"}
+#: From this share of a step, communication dominates.
+_TALKATIVE = 0.3
 _MANY_SYNCS, _SLOW_DATA, _IDLE_PERCENT = 3, 0.25, 50
 
 Moment = dict[Category, float]
@@ -54,7 +56,7 @@ def of(measurement: Measurement) -> Advice:
     total_bytes = max((item.saving_bytes or 0 for item in items), default=0)
     if composition is not None and effects:
         total_bytes = max(total_bytes, _saving(composition, effects))
-    on_time = list(_on_time(measurement))
+    on_time = [*_on_communication(measurement), *_on_time(measurement)]
     total_s = sum(item.saving_s or 0 for item in on_time)
     step_s = measurement.run.step_s if measurement.run else 0.0
     return Advice((*items, *on_time), total_bytes, min(total_s, step_s))
@@ -183,6 +185,27 @@ def _on_activations(c: Composition, working: float) -> Iterator[tuple[str, str, 
             },
         ),
     )
+
+
+def _on_communication(measurement: Measurement) -> Iterator[Item]:
+    found, run = measurement.distributed, measurement.run
+    talks = [rank.communication for rank in found.ranks if rank.communication] if found else []
+    if found is None or run is None or len(talks) < 2:
+        return
+    # The rank that arrives last waits for nobody, so its time is that of the transfers.
+    least, most = min(talks, key=lambda t: t.share), max(talk.share for talk in talks)
+    if found.straggler is not None and most - least.share >= _WORTHWHILE:
+        text = (
+            f"even out the work: the others wait for rank {found.straggler} for "
+            f"{most - least.share:.0%} of a step"
+        )
+        yield Item("straggler", text, saving_s=(most - least.share) * run.step_s)
+    if least.share >= _TALKATIVE:
+        how = "accumulate gradients over two batches under no_sync(), or double each rank's batch"
+        if "all_gather" in least.calls and "reduce_scatter" in least.calls:
+            how = "double each rank's batch, or communicate in bfloat16 by FSDP's mixed precision"
+        text = f"communication takes {least.share:.0%} of a step: {how}"
+        yield Item("communication", text, saving_s=least.share * run.step_s / 2)
 
 
 def _on_time(measurement: Measurement) -> Iterator[Item]:

@@ -142,6 +142,11 @@ class Trial:
             return measurements
         return [merged(m, run[m.name]) if m.name in run else m for m in measurements]
 
+    def seen_instrumented(self) -> list[Measurement]:
+        """Of the instrumented run, if one has been taken."""
+        run = self._instrumented.get(False, {})
+        return [] if isinstance(run, RunError) else list(run.values())
+
     def _instrumented_run(self, revision: bool) -> Measured | RunError:
         if revision not in self._instrumented:
             try:
@@ -167,6 +172,16 @@ class Trial:
                     self.against,
                 )
             )
+
+    def compare_with(self, measurement: Measurement, old: Measurement, torch: str) -> None:
+        """With another measurement in place of a stored baseline."""
+        if old.memory.peak_allocated_bytes is not None:
+            counters = None if old.work is None else work.baseline_of(old.work, torch)
+            baseline = replace(memory.baseline_of(old.memory, self.settings, torch), work=counters)
+            self.compare(measurement, self.with_details(baseline, old))
+        elif measurement.memory.peak_allocated_bytes is not None:
+            message = f"Memory cannot be compared: no tensor was seen in {self.against.name}"
+            self.judgement.add(Check("memory", "inconclusive", message, measurement.name))
 
     def check_leak(self, measurement: Measurement, old: Mapping[str, int] | None) -> None:
         check, warning = leak.check(measurement, self.settings, old, self.against)
@@ -198,6 +213,7 @@ def merged(own: Measurement, instrumented: Measurement) -> Measurement:
     return replace(
         own,
         work=instrumented.work,
+        trace=instrumented.trace or own.trace,
         profile=instrumented.profile,
         composition=composition,
         leak=instrumented.leak or own.leak,

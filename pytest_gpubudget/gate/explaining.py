@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from pytest_gpubudget.diagnose import advice, memory, time
@@ -24,6 +26,31 @@ def explain(trial: Trial) -> None:
         done.add((subject, measurement.name))
         parts = (_on_memory if subject == "memory" else _on_time)(trial, measurement)
         checks[index] = replace(check, message="\n".join([check.message, *filter(None, parts)]))
+    lines = _lines_of(trial) if trial.judgement.failed else ()
+    checks[:] = [
+        replace(c, line=_first_named(c, lines)) if c.verdict == "fail" else c for c in checks
+    ]
+
+
+def _lines_of(trial: Trial) -> set[str]:
+    found: set[str | None] = set()
+    for each in (*trial.judgement.measurements, *trial.seen_instrumented()):
+        found |= (
+            {tensors.line for tensors in each.composition.tensors} if each.composition else set()
+        )
+        found |= {line.line for line in each.profile.lines} if each.profile else set()
+        found |= {each.leak.line} if each.leak else set()
+        if each.work is not None:
+            largest = (text.partition(", ")[2] for text in each.work.largest.values())
+            found |= {*each.work.lines.values(), *largest}
+    return {line for line in found if line and line[-1].isdigit()}
+
+
+def _first_named(check: Check, lines: Iterable[str]) -> str | None:
+    """A message lists its causes in order, so this is the culprit."""
+    pattern = "|".join(map(re.escape, lines))
+    found = re.search(rf"(?<!\S)({pattern})(?!\d)", check.message) if pattern else None
+    return found[1] if found else None
 
 
 def _subject(check: Check, measurement: Measurement, trial: Trial) -> str | None:

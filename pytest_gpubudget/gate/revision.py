@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from pytest_gpubudget.details import ProfileBaseline
 from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import NoSuchTest, RunError
 from pytest_gpubudget.gate.common import FRESH_RUN_TRACED, Measured, Trial
-from pytest_gpubudget.model import Check, Kind, Measurement, MemoryBaseline, Verdict
+from pytest_gpubudget.model import Check, Kind, Verdict
 from pytest_gpubudget.sampling import paired_costs
-from pytest_gpubudget.verdict import memory, pairs, work
+from pytest_gpubudget.verdict import pairs
 
 
 def check(trial: Trial) -> None:
@@ -35,11 +33,8 @@ def check(trial: Trial) -> None:
         if measurement.name not in old:
             message = f"The measurement is new: it does not exist in {name}"
             _not_compared(trial, "no-baseline", message, measurement.name)
-        elif (baseline := _as_baseline(trial, old[measurement.name])) is not None:
-            trial.compare(measurement, baseline)
-        elif measurement.memory.peak_allocated_bytes is not None:
-            message = f"Memory cannot be compared: no tensor was seen in {name}"
-            judgement.add(Check("memory", "inconclusive", message, measurement.name))
+        else:
+            trial.compare_with(measurement, old[measurement.name], trial.against.torch)
     if trial.slowdown is not None:
         everything = [pairs.Pairs(samples.name) for samples in trial.samples if samples.name in old]
         _take_pairs(trial, everything, trial.slowdown)
@@ -52,15 +47,6 @@ def _not_compared(trial: Trial, verdict: Verdict, message: str, name: str | None
     for measurement in trial.judgement.measurements:
         if name in (None, measurement.name):
             trial.check_leak(measurement, None)
-
-
-def _as_baseline(trial: Trial, old: Measurement) -> MemoryBaseline | None:
-    if old.memory.peak_allocated_bytes is None:
-        return None
-    torch = trial.against.torch
-    counters = None if old.work is None else work.baseline_of(old.work, torch)
-    baseline = replace(memory.baseline_of(old.memory, trial.settings, torch), work=counters)
-    return trial.with_details(baseline, old)
 
 
 def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) -> None:

@@ -10,7 +10,7 @@ from pytest_gpubudget.baselines.format import Entry, FileKind
 from pytest_gpubudget.baselines.store import Key, Store
 from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import BaselineError
-from pytest_gpubudget.gate.common import Trial
+from pytest_gpubudget.gate.common import Judgement, Trial
 from pytest_gpubudget.model import Check, Measurement, MemoryBaseline, TimeBaseline
 from pytest_gpubudget.verdict import memory, timing, work
 
@@ -52,10 +52,30 @@ def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: st
 
 
 def update(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
-    judgement, slowdown = trial.judgement, trial.slowdown
-    old = _load(trial, store, key_for("memory", environment, nodeid))
-    for measurement in judgement.measurements:
+    for measurement in trial.judgement.measurements:
         trial.check_leak(measurement, None)
+    _record(trial, store, environment, nodeid, trial.slowdown)
+
+
+def propose(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
+    """After a failed check: the baselines that would accept the change, where they differ."""
+    judged = trial.judgement
+    is_timed = any(c.kind == "time" and c.verdict in ("fail", "no-baseline") for c in judged.checks)
+    trial.judgement = Judgement(judged.measurements)
+    _record(trial, store, environment, nodeid, trial.slowdown if is_timed else None)
+    judged.baselines = {
+        kind: entry
+        for kind, entry in trial.judgement.baselines.items()
+        if entry and entry != store.get(key_for(kind, environment, nodeid))
+    }
+    trial.judgement = judged
+
+
+def _record(
+    trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str, slowdown: float | None
+) -> None:
+    judgement = trial.judgement
+    old = _load(trial, store, key_for("memory", environment, nodeid))
     times = None if slowdown is None else _load(trial, store, key_for("time", environment, nodeid))
     if old is None or judgement.failed:
         return

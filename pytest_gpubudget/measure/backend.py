@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -26,6 +27,10 @@ class Backend(Protocol):
     device: torch.device
     #: Whether tracking memory makes a step take longer.
     slows_steps: bool
+
+    @property
+    def others(self) -> Sequence[Backend]:
+        """The other cards that the process may use. `tracking` and `reset_peaks` cover them."""
 
     @property
     def census(self) -> Census | None:
@@ -74,6 +79,13 @@ def backend_for(
     if device.type == "cuda":
         return CudaBackend(device)
     return CpuBackend() if card is None else PredictedBackend(card, may_name_it)
+
+
+def maker_of(backend: Backend) -> Callable[[torch.device], Backend]:
+    """Makes a back end of the same kind, in another process."""
+    if isinstance(backend, CpuBackend) and backend.is_instrumented:
+        return CpuBackend
+    return partial(backend_for, card=getattr(backend, "card", None))
 
 
 def resolve_device(name: str) -> torch.device:

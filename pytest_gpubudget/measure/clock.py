@@ -12,11 +12,15 @@ from typing import NamedTuple
 
 import psutil
 
+from pytest_gpubudget.ranks import launched
+
 # Bound on import, so that a test which mocks the time module does not stop them.
 now = time.perf_counter
-_thread_time = time.thread_time
+unix_time = time.time
+_thread_time, _sleep = time.thread_time, time.sleep
 
 _LIST_THREADS_EVERY_S = 0.1
+_POLL_S, _MOST_POLLS = 5e-5, 5000
 
 
 def cpu_time() -> float:
@@ -42,7 +46,7 @@ def is_traced() -> bool:
 
 
 class Waits(NamedTuple):
-    """Running totals in seconds. Helpers are the other threads and the child processes."""
+    """Running totals in seconds. Helpers are other threads, child processes and other ranks."""
 
     own_s: float = 0.0
     helpers_s: float = 0.0
@@ -79,7 +83,7 @@ class Scheduler:
             return
         self._list_due = now() + _LIST_THREADS_EVERY_S
         names = {f"/proc/self/task/{t.native_id}": t.name for t in threading.enumerate()}
-        for task in _tasks("self"):
+        for task in _tasks("self") + _other_ranks():
             is_ours = task == self._own or names.get(task, "").startswith("gpubudget")
             if not is_ours and task not in self._helpers and (reading := _schedstat(task)):
                 self._helpers[task] = reading
@@ -91,6 +95,26 @@ def machine_cpu_s() -> float:
     """The CPU time of every process on the machine."""
     times = psutil.cpu_times()
     return float(times.user + times.system + getattr(times, "nice", 0))
+
+
+def wait_for_threads(name: bytes) -> None:
+    """Until no thread with this in its name is ready to run. Where that is not told, a moment."""
+    paths = [f"{task}/stat" for task in _tasks("self") if name in _read(f"{task}/comm")]
+    idle = 0
+    for _ in range(_MOST_POLLS):
+        # Sleeping hands over the interpreter, which such a thread may be waiting for.
+        _sleep(_POLL_S if paths else 20 * _POLL_S)
+        is_idle = not any(_read(path).rpartition(b") ")[2][:1] == b"R" for path in paths)
+        if (idle := idle + 1 if is_idle else 0) == 2:
+            return
+
+
+def _other_ranks() -> list[str]:
+    """A step waits for them, so what holds them up holds it up."""
+    if (root := launched.root_pid()) is None:
+        return []
+    ours = (f"/proc/{root}/", f"/proc/{os.getpid()}/")
+    return [task for task in _tasks(str(root)) if not task.startswith(ours)]
 
 
 def _tasks(process: str) -> list[str]:

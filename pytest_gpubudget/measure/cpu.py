@@ -110,12 +110,12 @@ class CpuBackend(DispatchBackend):
 
     def __init__(self, instrumented: torch.device | None = None) -> None:
         super().__init__()
-        self.device, self._samples_lines = instrumented or self.device, instrumented is not None
+        self.device, self.is_instrumented = instrumented or self.device, instrumented is not None
         self._kind = self.device.type
         self._ledger = _Ledger(self.census, self._kind)
 
     def _install(self) -> None:
-        if self._samples_lines:
+        if self.is_instrumented:
             self._hooks.enter_context(self.timeline.sampling())
         super()._install()
 
@@ -146,6 +146,11 @@ class CpuBackend(DispatchBackend):
     def _see_buffer(self, buffer: torch.Tensor) -> None:
         self._ledger.settle()
         self._ledger.see((buffer,))
+        self._ledger.mark_peak()
+
+    def _see_resized(self, storage: torch.UntypedStorage) -> None:
+        self._ledger.settle()
+        self._ledger.add([Block(storage, storage.nbytes(), storage.device)])
         self._ledger.mark_peak()
 
     def peaks(self) -> Peaks:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
 import psutil
 import torch
 
+from pytest_gpubudget import locks
 from pytest_gpubudget.measure.nvml import Card
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
 from pytest_gpubudget.patching import patched
+from pytest_gpubudget.ranks import launched
 from pytest_gpubudget.runs.channel import SESSION_VARIABLE
 from pytest_gpubudget.storages import Block
 
@@ -28,8 +30,14 @@ class CudaBackend:
     #: Following the operators would change the peak, so that is done in a run of its own.
     census = timeline = None
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_main: bool = True) -> None:
         self.device = device
+        #: The other visible cards. Reading their statistics creates no context on them.
+        self.others = [
+            CudaBackend(torch.device("cuda", index), is_main=False)
+            for index in range(torch.cuda.device_count() if is_main else 0)
+            if index != device.index
+        ]
         #: (allocated, reserved) bytes that were there before the test, and are not its own.
         self._foreign = (0, 0)
         #: The allocator's (allocated, reserved) peaks from before someone reset them.
@@ -43,7 +51,8 @@ class CudaBackend:
     def tracking(self, holdings: Sequence[Holding]) -> Iterator[None]:
         torch.cuda.init()
         release_memory(self.device)
-        self._count(holdings)
+        for each in (self, *self.others):
+            each._count(holdings)
         del holdings
         with ExitStack() as patches:
             for name in _RESETS:
@@ -87,7 +96,8 @@ class CudaBackend:
 
     def _rescuing(self, reset: Callable[..., Any]) -> Callable[..., Any]:
         def rescue_then_reset(*args: Any, **kwargs: Any) -> Any:
-            self._rescued = self._highest()
+            for each in (self, *self.others):
+                each._rescued = each._highest()
             return reset(*args, **kwargs)
 
         return rescue_then_reset
@@ -110,9 +120,11 @@ class CudaBackend:
         return Peaks(allocated, max(allocated, reserved - self._foreign[1]))
 
     def reset_peaks(self) -> None:
-        torch.cuda.reset_peak_memory_stats(self.device)
-        self._rescued = (0, 0)
-        self._retries_before = self._statistic("num_alloc_retries") or 0
+        for each in (self, *self.others):
+            torch.cuda.reset_peak_memory_stats(each.device)
+        for each in (self, *self.others):
+            each._rescued = (0, 0)
+            each._retries_before = each._statistic("num_alloc_retries") or 0
 
     def _statistic(self, name: str) -> int | None:
         figure = torch.cuda.memory_stats_as_nested_dict(self.device).get(name)
@@ -167,11 +179,27 @@ class CudaBackend:
 
     def synchronize(self) -> None:
         if not torch.cuda.is_current_stream_capturing():
-            torch.cuda.synchronize(self.device)
+            for each in (self, *(other for other in self.others if other._read("current")[1])):
+                torch.cuda.synchronize(each.device)
 
     def status(self) -> GpuStatus:
-        uuid = str(torch.cuda.get_device_properties(self.device).uuid)
-        return _card(uuid).status(family=_family())
+        uuid = _uuid(self.device)
+        return _card(uuid).status(family=_family(uuid))
+
+
+def card_names(device: torch.device, count: int) -> list[str]:
+    """What every process of the machine knows this card by, and the next ones up to `count`."""
+    return [_uuid(card) for card in cards_from(device, count)] if device.type == "cuda" else []
+
+
+def cards_from(device: torch.device, count: int) -> list[torch.device]:
+    """Starts again at the first if there are too few."""
+    visible = torch.cuda.device_count()
+    return [torch.device("cuda", ((device.index or 0) + n) % visible) for n in range(count)]
+
+
+def _uuid(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def release_memory(device: torch.device) -> None:
@@ -202,13 +230,14 @@ def _has_graph(segments: list[dict[str, Any]]) -> bool:
     return any(issubclass(type(thing), torch.cuda.CUDAGraph) for thing in gc.get_objects())
 
 
-def _family() -> set[int]:
-    """The processes of this test run: a fresh run's pytest and its workers are among them."""
-    try:
-        root = psutil.Process(int(os.environ.get(SESSION_VARIABLE, os.getpid())))
-        return {root.pid, *(child.pid for child in root.children(recursive=True))}
-    except psutil.Error:
-        return set()
+def _family(uuid: str) -> set[int]:
+    """The processes of this test run, and of those that wait for their turn on the card."""
+    session = int(os.environ.get(SESSION_VARIABLE, os.getpid()))
+    found = set()
+    for pid in {session, launched.root_pid() or session, *(p.pid for p in locks.takers(uuid))}:
+        with suppress(psutil.Error):
+            found |= {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    return found
 
 
 @cache

@@ -50,6 +50,8 @@ class _Mode(TorchDispatchMode):
             with pushed(self):
                 return parts(*args, **kwargs)
         backend.operators += 1
+        if backend.before_allocating is not None:
+            backend.before_allocating()
         _, operator = _WORK.get(id(func)) or _WORK.setdefault(id(func), (func, work.describe(func)))
         # An operator that moves no data counts as time between the others.
         is_timed = operator is not None and operator.reads_from is not None
@@ -68,9 +70,11 @@ class _Mode(TorchDispatchMode):
 class DispatchBackend(ABC):
     device = torch.device("cpu")
     slows_steps = True
+    others = ()
 
     def __init__(self) -> None:
         self.operators = 0
+        self.before_allocating: Callable[[], None] | None = None
         #: Of the latest operator, without what following it took.
         self.kernel_s = 0.0
         self._start_afresh()
@@ -98,6 +102,22 @@ class DispatchBackend(ABC):
     @abstractmethod
     def _see_buffer(self, buffer: torch.Tensor) -> None:
         """Compiled code has allocated this."""
+
+    @abstractmethod
+    def _see_resized(self, storage: torch.UntypedStorage) -> None: ...
+
+    def _watch_resizing(self) -> None:
+        """FSDP frees and refills its gathered weights this way, which is no operator."""
+        resize = torch.UntypedStorage.resize_
+
+        def resize_and_see(storage: torch.UntypedStorage, size: int) -> Any:
+            if self.before_allocating is not None:
+                self.before_allocating()
+            result = resize(storage, size)
+            self._see_resized(storage)
+            return result
+
+        self._hooks.enter_context(patched(torch.UntypedStorage, "resize_", resize_and_see))
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         began = clock.now()
@@ -128,6 +148,7 @@ class DispatchBackend(ABC):
     def _install(self) -> None:
         self._hooks.enter_context(compiled.reporting_buffers(self._see_buffer))
         self._hooks.enter_context(self.origins.watching())
+        self._watch_resizing()
         self._hooks.enter_context(patched(_Mode, "backend", self))
         self._hooks.enter_context(in_new_threads(lambda: pushed(_Mode())))  # type: ignore[no-untyped-call]
         self._hooks.enter_context(self._mode)

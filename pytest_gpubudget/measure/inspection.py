@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from pytest_gpubudget.details import Composition
+from pytest_gpubudget.details import Composition, Phase
 from pytest_gpubudget.measure import composition
 from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.series import Series
@@ -34,6 +34,10 @@ class Inspection:
     def end_timing(self) -> None:
         if self._times is not None:
             self._times.end_step()
+
+    def phases(self) -> list[tuple[Phase, float]]:
+        """When each phase of the latest step began."""
+        return self._times.phases if self._times is not None else []
 
     def end_step(self) -> None:
         if self._counts is not None:

@@ -7,21 +7,25 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from torch.optim import Optimizer
 
 from pytest_gpubudget.measure import heap, reference
 from pytest_gpubudget.measure.backend import Backend
+from pytest_gpubudget.measure.collectives import Collectives
+from pytest_gpubudget.measure.dispatch import DispatchBackend
 from pytest_gpubudget.measure.host import HostMemory
 from pytest_gpubudget.measure.optimizers import after_each_step, around_each_step
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
 from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.ranks import launched
 from pytest_gpubudget.settings import Settings
 
 DEFAULT_NAME = "default"
-_TRACKED = ("composition", "series", "leak", "profile", "parameters", "snapshots")
+_TRACKED = ("composition", "series", "leak", "profile", "parameters", "snapshots", "distributed")
 
 
 class Meter:
@@ -55,6 +59,10 @@ class Meter:
         self._known = known or {}
         self.turns = turns
         self._progress = progress
+        self.is_rank = launched.root_pid() is not None
+        self._collectives = Collectives(backend.device) if self.is_rank and tracks else None
+        if self._collectives is not None and isinstance(backend, DispatchBackend):
+            backend.before_allocating = self._collectives.settle
         self._host: HostMemory | None = None
         self._is_active = False
         self._open: list[Recording] = []
@@ -79,6 +87,8 @@ class Meter:
                 stack.enter_context(self._host.sampling())
                 stack.enter_context(self.backend.tracking([*self._holdings(), *extra()]))
                 stack.enter_context(around_each_step(self._count_parameters, lambda _: None))
+            if self._collectives is not None:
+                stack.enter_context(self._collectives.watching())
             if not self._exact_host:
                 stack.enter_context(heap.retaining())
             self._is_active = True
@@ -125,18 +135,49 @@ class Meter:
             self.end_step(self._body)
             self.begin_step(self._body)
 
-    def begin(self, name: str) -> Recording:
+    def drop_body(self) -> None:
+        """The test measures itself, so its body as a whole is not a measurement."""
         if self._body is not None:
             self._open.remove(self._body)
             self._body.discard()
             self._body = None
+
+    def for_a_rank(self, name: str) -> dict[str, Any]:
+        """The arguments of a meter like this one. What it calls the default is `name` here."""
+        own = {DEFAULT_NAME: self._known[name]} if name in self._known else {}
+        return {
+            "settings": self.settings,
+            "exact_host": self._exact_host,
+            "tracks": self.tracks,
+            "with_reference": self.with_reference,
+            "known": {**self._known, **own},
+        }
+
+    def adopt(self, measurement: Measurement) -> Measurement:
+        """Adds a measurement that has ended."""
+        if known := self._known.get(measurement.name):
+            measurement = replace(measurement, memory=known.memory, host=known.host)
+            if not self.tracks:  # The test may read any of these.
+                measurement = replace(measurement, **{f: getattr(known, f) for f in _TRACKED})
+        self.measurements.append(measurement)
+        return measurement
+
+    def begin(self, name: str) -> Recording:
+        self.drop_body()
         if self._host is not None:
             for recording in self._open:
                 recording.read_peaks()
             self.backend.reset_peaks()
             self._host.reset_peak()
         self._open.append(
-            Recording(name, self.backend, self._host, self.with_reference, self.settings)
+            Recording(
+                name,
+                self.backend,
+                self._host,
+                self.with_reference,
+                self.settings,
+                self._collectives,
+            )
         )
         return self._open[-1]
 
@@ -162,14 +203,11 @@ class Meter:
     def finish(self, recording: Recording) -> Measurement:
         if recording in self._open:
             self._open.remove(recording)
-            measurement = recording.finish(keep_steps=self.turns is not None)
+            is_paired = self.turns is not None or (self.is_rank and not self.tracks)
+            measurement = recording.finish(keep_steps=is_paired)
             if self.settings.fake:  # Nothing was computed.
                 measurement = replace(measurement, run=None, times_s=(), losses=())
-            if known := self.known_of(recording):
-                measurement = replace(measurement, memory=known.memory, host=known.host)
-                if not self.tracks:  # The test may read any of these.
-                    measurement = replace(measurement, **{f: getattr(known, f) for f in _TRACKED})
-            self.measurements.append(measurement)
+            self.adopt(measurement)
         return next(m for m in reversed(self.measurements) if m.name == recording.name)
 
     @contextmanager

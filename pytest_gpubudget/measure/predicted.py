@@ -110,6 +110,10 @@ class PredictedBackend(DispatchBackend):
         with torch._C.DisableTorchFunction():
             self._tracer.put(memory_of(buffer))
 
+    def _see_resized(self, storage: torch.UntypedStorage) -> None:
+        if self._tracer.has(storage):
+            self._tracer.put([(storage, storage.nbytes())])
+
     def peaks(self) -> Peaks:
         self._tracer.settle()
         return Peaks(self._mark.allocated, self._mark.reserved)

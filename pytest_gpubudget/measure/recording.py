@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -10,11 +11,13 @@ import psutil
 from pytest_gpubudget.details import Snapshot
 from pytest_gpubudget.measure import clock
 from pytest_gpubudget.measure.backend import Backend
+from pytest_gpubudget.measure.collectives import Collectives, StepCollectives
 from pytest_gpubudget.measure.host import HostMemory
 from pytest_gpubudget.measure.inspection import Inspection
 from pytest_gpubudget.measure.tallies import Running
 from pytest_gpubudget.measure.timing import Stopwatch, run_of
-from pytest_gpubudget.model import Host, Measurement, Memory, Peaks
+from pytest_gpubudget.measure.tracing import Tracing
+from pytest_gpubudget.model import Host, Measurement, Memory, Metric, Peaks
 from pytest_gpubudget.settings import Settings
 
 #: A peak that grew by this share within the last few steps has not levelled off.
@@ -22,6 +25,7 @@ _RISING = 0.001
 _RISING_STEPS = 3
 #: How long memory that grows in each step is followed, to see whether it levels off.
 _GROWING_STEPS = 64
+_PEAKS: tuple[Metric, ...] = ("allocated", "reserved")
 
 
 class Recording:
@@ -34,6 +38,7 @@ class Recording:
         host: HostMemory | None,
         with_reference: bool,
         settings: Settings,
+        collectives: Collectives | None = None,
     ) -> None:
         self.name = name
         self.items: float | None = None
@@ -50,9 +55,13 @@ class Recording:
         #: By optimizer, the numbers that it trains.
         self.parameters: dict[int, int] = {}
         self._inspection = None if host is None else Inspection(backend, settings)
+        self._metric = settings.metric
+        self._collectives = None if collectives is None else StepCollectives(collectives)
+        self._tracing = None if host is None or settings.fake else Tracing()
         self._sections: dict[str, Running] = defaultdict(Running)
         self._snapshots: dict[str, Snapshot] = {}
         self._peaks = Peaks()
+        self._others_peaks = [Peaks()] * len(backend.others)
         self._peak_step: int | None = None
         self._last_rise = 0
         self._window = Measurement(name, Memory())
@@ -78,16 +87,35 @@ class Recording:
         if self._inspection is not None:
             self._inspection.begin_step()
         self.stopwatch.start()
+        if self._collectives is not None:
+            self._collectives.begin_step()
 
     def end_step(self) -> None:
         at_once = self._inspection.end_timing if self._inspection else None
         self.times_s.append(self.stopwatch.stop(at_once))
         self._overhead_after_s = self._backend.overhead_s()
+        self._trace(self._collectives.end_step(self.times_s[-1]) if self._collectives else [])
         if self._inspection is not None:
+            if self._collectives is not None:
+                self._collectives.settle()
             self._read_device(step=len(self.times_s))
             self._inspection.end_step()
 
-    def add_section(self, name: str, seconds: float) -> None:
+    def _trace(self, collectives: list[tuple[str, float, float]]) -> None:
+        if self._tracing is None:
+            return
+        began = self.stopwatch.began
+        ended = began + self.times_s[-1]
+        phases = self._inspection.phases() if self._inspection else []
+        for (phase, start), (_, end) in itertools.pairwise([*phases, ("", ended)]):
+            self._tracing.add("phases", phase, max(start, began), min(max(end, began), ended))
+        for kind, start, end in collectives:
+            self._tracing.add("collectives", kind, began + start, began + end)
+        self._tracing.add_step(began, ended)
+
+    def add_section(self, name: str, seconds: float, began: float | None = None) -> None:
+        if self._tracing is not None and began is not None:
+            self._tracing.add("sections", name, began, began + seconds)
         if len(self.times_s) >= self.warmup and self.reported_until is None:
             self._sections[name].add(seconds)
 
@@ -112,10 +140,31 @@ class Recording:
             self._peak_step = step
         if after > before * (1 + _RISING):
             self._last_rise = len(self.times_s)
-        reserved = max(old.peak_reserved_bytes or 0, new.peak_reserved_bytes or 0)
-        self._peaks = Peaks(max(before, after) or None, reserved or None)
+        self._peaks = _highest(old, new)
+        for index, other in enumerate(self._backend.others):
+            self._others_peaks[index] = _highest(self._others_peaks[index], other.peaks())
+
+    def _memory(self) -> Memory:
+        """Of the worst card, if the test used others than its own."""
+        own = replace(self._backend.describe(self._peaks), peak_step=self._peak_step)
+        used = {
+            str(other.device): other.describe(peaks)
+            for other, peaks in zip(self._backend.others, self._others_peaks, strict=True)
+            if peaks.peak_allocated_bytes
+        }
+        if not used:
+            return own
+        used = ({str(self._backend.device): own} if own.peak_allocated_bytes else {}) | used
+        worst = max(used, key=lambda device: used[device].severity(self._metric))
+        devices = {
+            device: Peaks(m.peak_allocated_bytes, m.peak_reserved_bytes, m.peak_process_bytes)
+            for device, m in used.items()
+        }
+        return replace(used[worst], devices=devices, worst=worst)
 
     def discard(self) -> None:
+        if self._collectives is not None:
+            self._collectives.discard()
         if self._inspection is not None:
             self._inspection.discard()
 
@@ -123,11 +172,7 @@ class Recording:
         """`has_ended` says that the measured code has returned, and its variables are gone."""
         if self._inspection is not None:
             self.read_peaks()
-            memory = replace(
-                self._backend.describe(self._peaks),
-                window_steps=len(self.times_s),
-                peak_step=self._peak_step,
-            )
+            memory = replace(self._memory(), window_steps=len(self.times_s))
             self._window = self._inspection.close(Measurement(self.name, memory), has_ended)
             self._host = self._inspection = None
 
@@ -161,7 +206,15 @@ class Recording:
             parameters=sum(self.parameters.values()) or None,
             sections={name: running.tally() for name, running in self._sections.items()},
             snapshots=self._snapshots,
+            trace=self._tracing.trace() if self._tracing else None,
+            communication=self._collectives.communication(self.stopwatch.count)
+            if self._collectives
+            else None,
         )
+
+
+def _highest(old: Peaks, new: Peaks) -> Peaks:
+    return Peaks(*(max(old.peak(m) or 0, new.peak(m) or 0, 0) or None for m in _PEAKS))
 
 
 def _cpu_s() -> float:

@@ -17,6 +17,8 @@ from pytest_gpubudget.sampling import BLOCK, MIN_STEPS, is_enough
 DEFAULT_WARMUP = 3
 #: Calls that are tracked for memory and counters.
 WINDOW = 20
+#: Ranks have to make the same number of calls, so theirs cannot depend on the clock.
+RANK_STEPS = 60
 
 #: A step this long does not notice that the reference step has emptied the caches before it.
 _LONG_STEP_S = 0.05

@@ -82,6 +82,9 @@ class Timeline:
         seconds, waiting_s, places = gap
         early = phase if phase in ("data", "optimizer") else before
         for reader in self.readers:
+            if (last := reader.phases[-1][0]) != early or last != phase:
+                reader.phases += [(early, self._since)] * (last != early)
+                reader.phases += [(phase, self._since + seconds)] * (early != phase)
             for place in places or [self._place]:
                 where, share = (early, place.module, place.line), 1 / (len(places) or 1)
                 reader.step[(*where, _PYTHON)] += (seconds - waiting_s) * share
@@ -125,6 +128,8 @@ class StepTimes:
 
     def __init__(self, timeline: Timeline) -> None:
         self.step: dict[Key, float] = defaultdict(float)
+        #: In the current step: when each phase began.
+        self.phases: list[tuple[Phase, float]] = []
         self._timeline = timeline
         self._steps = 0
         self._totals: Counter[Key] = Counter()
@@ -132,6 +137,8 @@ class StepTimes:
         self._settings: dict[str, str] = {}
 
     def begin_step(self) -> None:
+        if self not in self._timeline.readers:
+            self.phases = [("data", 0.0)] if self._steps < MAX_STEPS else []
         if self._steps < MAX_STEPS and self not in self._timeline.readers:
             if gap := self._timeline.gap():  # Of an enclosing measurement.
                 self._timeline.add(gap)

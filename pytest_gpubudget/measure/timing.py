@@ -28,7 +28,7 @@ class Stopwatch:
         self._reference = Step(0).reference_s
         self._since_reference_s = 0.0
         self._waits = clock.Waits()
-        self._began = self._cpu_began = 0.0
+        self.began = self._cpu_began = 0.0
         if with_reference:  # The first one in a process pays for page faults.
             reference.time_reference()
         self._machine_cpu_s, self._own_cpu_s = clock.machine_cpu_s(), clock.cpu_time()
@@ -38,12 +38,12 @@ class Stopwatch:
         self._synchronize()
         self._waits = self._scheduler.waits()
         self._cpu_began = clock.cpu_time()
-        self._began = clock.now()
+        self.began = clock.now()
 
     def stop(self, at_once: Callable[[], None] | None = None) -> float:
         """`at_once` is called before the reference step."""
         self._synchronize()
-        wall_s = max(clock.now() - self._began, 1e-9)
+        wall_s = max(clock.now() - self.began, 1e-9)
         cpu_s = clock.cpu_time() - self._cpu_began
         before, after = self._waits, self._scheduler.waits()
         if at_once is not None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from pytest_gpubudget.plugin import marker, options
+from pytest_gpubudget.ranks import launched
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +28,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if "PYTEST_XDIST_WORKER" in os.environ and options.leaves_the_card_open(early_config):
+        from pytest_gpubudget.spreading import spread
+
+        spread()
     _redirect_if_asked(early_config)
 
 
@@ -43,6 +48,12 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         from pytest_gpubudget.plugin.worker import Worker
 
         config.pluginmanager.register(Worker(config), _OBSERVER)
+    elif (world := launched.world()) is not None:
+        os.environ[launched.OWNER_VARIABLE] = str(os.getpid())
+        if options.is_measuring(config):
+            os.environ[launched.ROOT_VARIABLE] = str(os.getppid())
+            if world.rank:  # All ranks would write the same file.
+                config.option.xmlpath = None
     return (yield)
 
 
@@ -55,7 +66,12 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     options.validate(config)
     marker.ini_defaults(config)
-    if options.is_measuring(config):
+    world = launched.world()
+    if options.is_measuring(config) and world is not None:
+        from pytest_gpubudget.plugin.torchrun import RankJudge
+
+        plugins.register(RankJudge(config, world), _OBSERVER)
+    elif options.is_measuring(config):
         from pytest_gpubudget.plugin.judge import Judge
 
         plugins.register(Judge(config), _OBSERVER)
@@ -63,7 +79,7 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_gpubudget.plugin.prune import Inventory
 
         plugins.register(Inventory(config), Inventory.NAME)
-    if hasattr(config, "workerinput"):  # Under xdist, the controller alone writes and reports.
+    if hasattr(config, "workerinput") or (world and world.rank):  # One process writes and reports.
         return
     if options.is_measuring(config) or option.gpubudget_strict or option.gpubudget_report:
         from pytest_gpubudget.plugin.results import Results
@@ -142,4 +158,5 @@ def profiler(request: pytest.FixtureRequest, gpubudget_device: torch.device) -> 
         raise pytest.skip.Exception(reason, _use_item_location=True)
 
     is_fake = marker.settings_for(request.node).fake
-    return Profiler("cpu" if is_fake else gpubudget_device, unmeasured=skip)
+    device = "cpu" if is_fake else gpubudget_device
+    return Profiler(device, unmeasured=skip, spawner=options.spawner(request.config))

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,20 +15,22 @@ import pytest
 
 from pytest_gpubudget.baselines.store import Store
 from pytest_gpubudget.diagnose.text import fitted
-from pytest_gpubudget.gate import revision, stored
+from pytest_gpubudget.gate import common, revision, stored
 from pytest_gpubudget.gate.common import Judgement, Trial
 from pytest_gpubudget.gate.explaining import explain
-from pytest_gpubudget.model import Check
+from pytest_gpubudget.model import Check, Measurement
 from pytest_gpubudget.plugin import RECORD, marker, options
 from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.progress import Progress
+from pytest_gpubudget.plugin.sharing import Sharing
+from pytest_gpubudget.report import junit
 from pytest_gpubudget.report.document import build_record
 from pytest_gpubudget.report.text import one_line
-from pytest_gpubudget.runs.pool import Launch, Pool
+from pytest_gpubudget.runs.pool import Launch
 from pytest_gpubudget.runs.reruns import Reruns
 from pytest_gpubudget.runs.sides import Sides
 from pytest_gpubudget.settings import Settings
-from pytest_gpubudget.verdict import memory
+from pytest_gpubudget.verdict import memory, timing
 from pytest_gpubudget.verdict.against import Against
 
 if TYPE_CHECKING:
@@ -45,14 +47,21 @@ class Judge(Observer):
         self._launch = _launch(config)
         self._revision = options.revision(config)
         self._timeout_s = options.timeout_s(config)
-        self._store = Store(options.baselines(config))
-        #: Of the test that is being judged.
-        self._environment: dict[str, Any] = {}
+        from_controller = getattr(config, "workerinput", {})
+        self._store = Store(options.baselines(config), from_controller.get("gpubudget_baselines"))
+        self._proposes = from_controller.get(
+            "gpubudget_proposes", options.candidates(config) is not None
+        )
+        self._sharing = Sharing(config)
+        config.pluginmanager.register(self._sharing)
         self._sides: Sides | None = None
         self._session_began = self._test_began = time.monotonic()
 
     def get_device(self) -> torch.device:
         return options.device(self._config)
+
+    def hold_cards(self, count: int) -> None:
+        self._sharing.hold(count)
 
     def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
         from pytest_gpubudget.measure.meter import Meter
@@ -79,6 +88,8 @@ class Judge(Observer):
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         if marker.is_marked(item) or marker.uses_profiler(item):
             self.holdings.before_setup(item)
+            # Those of an earlier attempt.
+            item.user_properties[:] = [p for p in item.user_properties if not junit.is_ours(p)]
         self._test_began = time.monotonic()
         yield
 
@@ -88,65 +99,114 @@ class Judge(Observer):
             yield
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
+        settings = self.settings_of(item)
+        environment = self.describe(meter, settings)
+        return self.decide(item, meter, meter.measurements, settings, environment, error)
+
+    def settings_of(self, item: pytest.Item) -> Settings:
+        return marker.settings_for(item, has_profiler=self.profiler is not None)
+
+    def describe(self, meter: Meter, settings: Settings, ranks: int = 1) -> dict[str, Any]:
         from pytest_gpubudget import environment
 
-        settings = marker.settings_for(item, has_profiler=self.profiler is not None)
-        self._environment = environment.describe(meter.backend.device, settings.gpu)
-        self._environment["against"] = self._revision and self._revision.label
-        judgement = Judgement(meter.measurements)
+        described = environment.describe(meter.backend.device, settings.gpu, ranks)
+        return described | {"against": self._revision and self._revision.label}
+
+    def decide(
+        self,
+        item: pytest.Item,
+        meter: Meter,
+        measurements: Sequence[Measurement],
+        settings: Settings,
+        environment: Mapping[str, Any],
+        error: BaseException | None,
+    ) -> str | None:
+        judgement = Judgement(measurements)
         if error is None:
-            judgement = self._judge(item, meter, settings)
+            judgement = self._judge(item, measurements, settings, environment)
         elif _is_out_of_memory(error):
             judgement.add(self._out_of_memory(item, meter, settings, error))
-        extra_info = self.profiler.extra_info if self.profiler else {}
+        self.keep(item, judgement, settings, environment)
+        return self._failure(judgement.checks, named=len(measurements) > 1)
+
+    def keep(
+        self,
+        item: pytest.Item,
+        judgement: Judgement,
+        settings: Settings,
+        environment: Mapping[str, Any],
+    ) -> None:
         judgement.warnings += self.holdings.warnings
-        item.stash[RECORD] = build_record(
+        if (used := max((len(m.memory.devices) for m in judgement.measurements), default=0)) > (
+            settings.gpus
+        ):
+            judgement.warnings.append(
+                f"it used {used} GPUs; mark it gpus={used}, so that no other test measures on them"
+            )
+        item.stash[RECORD] = record = build_record(
             judgement,
             settings,
-            self._environment,
-            extra_info,
+            environment,
+            self.profiler.extra_info if self.profiler else {},
             self.profiler.comparisons if self.profiler else [],
             self._is_detailed(judgement),
         )
-        return self._failure(judgement.checks, named=len(meter.measurements) > 1)
+        file, line, _ = item.location
+        record["location"] = None if line is None else [file, line + 1]
+        item.user_properties += junit.properties(record)
 
-    def _judge(self, item: pytest.Item, meter: Meter, settings: Settings) -> Judgement:
-        device = meter.backend.device
-        reruns = Reruns(
-            item.nodeid,
-            known={measurement.name: measurement for measurement in meter.measurements},
-            pool=lambda of_revision: self._pool(self.get_device(), of_revision),
-            timeout_s=self._limit_s(since=self._test_began),
-            progress=self._progress.show,
-        )
-        against = Against(self._environment["torch"], self._environment["against"])
-        trial = Trial(meter.measurements, settings, reruns, against)
+    def _judge(
+        self,
+        item: pytest.Item,
+        measurements: Sequence[Measurement],
+        settings: Settings,
+        environment: Mapping[str, Any],
+    ) -> Judgement:
+        option, on_gpu = self._config.option, environment["source"] == "measured"
+        against = Against(environment["torch"], environment["against"])
+        trial = Trial(measurements, settings, self.reruns_of(item, measurements, settings), against)
         # A CPU that stands in for a missing GPU says nothing about a ceiling on time.
-        trial.check_ceiling(device.type != "cpu" or options.device_name(self._config) == "cpu")
+        trial.check_ceiling(on_gpu or options.device_name(self._config) == "cpu")
         if self._revision is not None:
             revision.check(trial)
-        elif self._config.option.gpubudget_update:
-            stored.update(trial, self._store, self._environment, item.nodeid)
+        elif option.gpubudget_update:
+            stored.update(trial, self._store, environment, item.nodeid)
         else:
-            stored.check(trial, self._store, self._environment, item.nodeid)
+            stored.check(trial, self._store, environment, item.nodeid)
         explain(trial)
-        if self._is_detailed(trial.judgement) and device.type == "cuda":
+        if self._proposes and self._failure(trial.judgement.checks, named=False):
+            stored.propose(trial, self._store, environment, item.nodeid)
+        if option.gpubudget_full_runs and trial.slowdown is not None:
+            trial.take_runs(lambda samples: len(samples.fresh) < timing.RUNS)
+        if self._is_detailed(trial.judgement) and on_gpu:
             trial.judgement.measurements = trial.instrumented(trial.judgement.measurements)
         trial.keep_runs()
         return trial.judgement
 
+    def reruns_of(
+        self, item: pytest.Item, measurements: Sequence[Measurement], settings: Settings
+    ) -> common.Reruns:
+        return Reruns(
+            item.nodeid,
+            known={measurement.name: measurement for measurement in measurements},
+            pool=lambda of_revision: self.sides().pool(of_revision),
+            timeout_s=self._limit_s(since=self._test_began),
+            progress=self._progress.show,
+        )
+
     def _is_detailed(self, judgement: Judgement) -> bool:
         return judgement.failed or self._config.option.gpubudget_level == "detailed"
 
-    def _pool(self, device: torch.device, of_revision: bool) -> Pool:
+    def sides(self) -> Sides:
+        """Called before each fresh run, which needs the card's memory."""
         from pytest_gpubudget.measure.cuda import release_memory
 
-        if device.type == "cuda":
+        if (device := self.get_device()).type == "cuda":
             release_memory(device)
         if self._sides is None:
             self._sides = Sides(replace(self._launch, device=str(device)), self._revision)
             self._config.add_cleanup(self._sides.close)
-        return self._sides.pool(of_revision)
+        return self._sides
 
     def _limit_s(self, since: float) -> float:
         """How long a fresh process may take for what this one began at `since`."""

@@ -28,6 +28,7 @@ KEYWORDS = {
     "leaks": "which step-by-step growth fails: new, any or none",
     "samples": "the most samples in the series of memory",
     "sample_every": "steps in each sample of that series",
+    "gpus": "how many GPUs the test uses, which no other test may measure on meanwhile",
 }
 HELP = (
     f"{NAME}({', '.join(f'{keyword}=' for keyword in KEYWORDS)}): "

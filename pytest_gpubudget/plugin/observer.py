@@ -6,11 +6,12 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpubudget.plugin import marker
+from pytest_gpubudget.plugin import marker, options
 from pytest_gpubudget.plugin.holdings import Holdings
 
 if TYPE_CHECKING:
@@ -48,8 +49,12 @@ class Observer(ABC):
 
         self.meter = self.meter or self.new_meter(item, has_profiler=True)
         device = "cpu" if self.meter.settings.fake else self.get_device()
-        self.profiler = Profiler(device, meter=self.meter)
+        spawner = replace(options.spawner(item.config), hold_cards=self.hold_cards)
+        self.profiler = Profiler(device, meter=self.meter, spawner=spawner)
         return self.profiler
+
+    def hold_cards(self, count: int) -> None:  # noqa: B027 (a fresh run has its session's)
+        """Waits until the test has this many cards to itself."""
 
     def backend_for(self, item: pytest.Item, settings: Settings) -> Backend:
         from pytest_gpubudget.measure.backend import backend_for, resolve_device

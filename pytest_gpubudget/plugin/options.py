@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpubudget.ranks import launched
+
 if TYPE_CHECKING:
     import torch
 
+    from pytest_gpubudget.ranks.spawner import Spawner
     from pytest_gpubudget.runs.revision import Revision
-
-_FORMATS = {"json": "json", "md": "md", "markdown": "md"}
 
 
 def add_to(parser: pytest.Parser) -> None:
@@ -42,7 +43,8 @@ def add_to(parser: pytest.Parser) -> None:
         "--gpu-budget-timeout",
         dest="gpubudget_timeout",
         metavar="SECONDS",
-        help="When a fresh run counts as hung. Default: 60 plus ten times the test's own time.",
+        help="When a fresh run counts as hung. Default: 60 plus ten times the test's own time. "
+        "It also limits a test on several ranks, for which the default is 600.",
     )
     add(
         "--gpu-budget-device",
@@ -102,7 +104,26 @@ def add_to(parser: pytest.Parser) -> None:
         default=[],
         dest="gpubudget_report",
         metavar="[FORMAT:]PATH",
-        help="Write a report; repeatable. FORMAT is json or md, or comes from the file's ending.",
+        help="Write a report; repeatable. FORMAT is json, md or html, which a file's ending can "
+        "give, or chrome, tensorboard, pytest-benchmark or github-action-benchmark.",
+    )
+    add(
+        "--gpu-budget-candidates",
+        dest="gpubudget_candidates",
+        metavar="DIR",
+        help="With --gpu-budget: write the baselines that would accept the failures there.",
+    )
+    add(
+        "--gpu-budget-full-runs",
+        action="store_true",
+        dest="gpubudget_full_runs",
+        help="Take eight fresh runs of every timed test, for `gpubudget compare` to go by.",
+    )
+    add(
+        "--gpu-budget-no-github",
+        action="store_true",
+        dest="gpubudget_no_github",
+        help="On GitHub Actions, write no job summary, annotations or candidate baselines.",
     )
 
 
@@ -116,6 +137,13 @@ def validate(config: pytest.Config) -> None:
         device(config)
     if is_measuring(config) and (folder := baselines(config)).exists() and not folder.is_dir():
         raise pytest.UsageError(f"--gpu-budget-baselines: {folder} is not a directory")
+    if option.gpubudget_candidates is not None:
+        if (folder := _path(config, option.gpubudget_candidates)).is_file():
+            raise pytest.UsageError(f"--gpu-budget-candidates: {folder} is not a directory")
+        if folder.resolve().is_relative_to(baselines(config).resolve()):
+            raise pytest.UsageError(
+                "--gpu-budget-candidates: choose a folder outside the baselines"
+            )
 
 
 def value_of(config: pytest.Config, name: str) -> Any:
@@ -158,17 +186,49 @@ def timeout_s(config: pytest.Config) -> float | None:
 
 
 def device_name(config: pytest.Config) -> str:
-    return str(config.option.gpubudget_device).strip().lower()
+    return str(value_of(config, "gpubudget_device")).strip().lower()
 
 
 def device(config: pytest.Config) -> torch.device:
     from pytest_gpubudget.errors import SettingError
     from pytest_gpubudget.measure.backend import resolve_device
+    from pytest_gpubudget.measure.cuda import cards_from
 
     try:
-        return resolve_device(value_of(config, "gpubudget_device"))
+        found = resolve_device(value_of(config, "gpubudget_device"))
+        if found.type == "cuda" and ":" not in device_name(config) and (rank := launched.world()):
+            return cards_from(found, rank.local_rank + 1)[-1]
+        return found
     except SettingError as error:
         raise pytest.UsageError(f"--gpu-budget-device: {error}") from None
+
+
+def leaves_the_card_open(config: pytest.Config) -> bool:
+    """Whether it measures on a GPU that the command does not name. Asked before the conftests."""
+    measures = any(value_of(config, f"gpubudget{name}") for name in ("", "_update", "_against"))
+    return measures and device_name(config) in ("auto", "cuda")
+
+
+def spawner(config: pytest.Config) -> Spawner:
+    from pytest_gpubudget.ranks.spawner import Spawner
+
+    redirect = config.pluginmanager.get_plugin("gpubudget-redirect")
+    return Spawner(timeout_s(config), card=redirect.card if redirect else None)
+
+
+def on_github(config: pytest.Config) -> bool:
+    is_wanted = is_measuring(config) and not config.option.gpubudget_no_github
+    return is_wanted and os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def candidates(config: pytest.Config) -> Path | None:
+    if mode(config) != "check":
+        return None
+    if (given := config.option.gpubudget_candidates) is not None:
+        return _path(config, given)
+    if on_github(config):
+        return Path(os.environ.get("RUNNER_TEMP") or config.rootpath, "gpubudget-candidates")
+    return None
 
 
 def baselines(config: pytest.Config) -> Path:
@@ -178,25 +238,14 @@ def baselines(config: pytest.Config) -> Path:
 
 def reports(config: pytest.Config) -> list[tuple[str, Path]]:
     """The format and path of each report."""
-    found = []
-    for given in config.option.gpubudget_report:
-        # Two letters or more, as one is a Windows drive.
-        match = re.fullmatch(r"([A-Za-z][A-Za-z-]+):(.*)", given)
-        name, path = match.groups() if match else (Path(given).suffix[1:], given)
-        if name.lower() not in _FORMATS:
-            cause = (
-                f"unknown format {name!r}" if name else "the format cannot be told from the name"
-            )
-            raise pytest.UsageError(
-                f"--gpu-budget-report={given}: {cause}; "
-                "use a .json or .md file, or json:PATH or md:PATH"
-            )
-        if _path(config, path).is_dir():
-            raise pytest.UsageError(
-                f"--gpu-budget-report={given}: expected a file, not a directory"
-            )
-        found.append((_FORMATS[name.lower()], _path(config, path)))
-    return found
+    from pytest_gpubudget.errors import SettingError
+    from pytest_gpubudget.report import formats
+
+    try:
+        directory = config.invocation_params.dir
+        return [formats.parse(given, directory) for given in config.option.gpubudget_report]
+    except SettingError as error:
+        raise pytest.UsageError(f"--gpu-budget-report={error}") from None
 
 
 def _path(config: pytest.Config, given: str) -> Path:

@@ -55,6 +55,9 @@ def _without_data(item: pytest.Item) -> AbstractContextManager[None]:
 class Redirect:
     NAME = "gpubudget-redirect"
 
+    def __init__(self, card: cards.Card) -> None:
+        self.card = card
+
     @classmethod
     def start(cls, config: pytest.Config) -> None:
         """Before any conftest or test module is imported, as those ask for CUDA at once."""
@@ -64,7 +67,7 @@ class Redirect:
         stack = ExitStack()
         config.add_cleanup(stack.close)
         stack.enter_context(redirect.redirecting(card))
-        config.pluginmanager.register(cls(), cls.NAME)
+        config.pluginmanager.register(cls(card), cls.NAME)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

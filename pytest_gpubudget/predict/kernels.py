@@ -15,6 +15,7 @@ from pytest_gpubudget.predict import reductions
 CONVOLUTIONS = "cuDNN convolution workspaces"
 RNNS = "cuDNN RNNs"
 ATTENTION = "cuDNN attention workspaces"
+COLLECTIVES = "NCCL's buffers and streams"
 COMPILED = "torch.compile graphs"
 
 
@@ -50,6 +51,8 @@ def rule_for(func: Any) -> Rule | None:
     if namespace in ("profiler", "prim", "prims"):
         return None
     plan = Plan(not_derived=f"{namespace}::{name}" if namespace else name)
+    if "c10d" in namespace or namespace == "fsdp":
+        plan = Plan(not_derived=COLLECTIVES)
     return lambda *_: plan
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_gpubudget.diagnose.advice import amount
+from pytest_gpubudget.report import ranks
 from pytest_gpubudget.report.prediction import card_of
 from pytest_gpubudget.report.summary import Json, label_of
 from pytest_gpubudget.units import MIB, counted, format_duration, format_size
@@ -25,19 +26,22 @@ class Block(NamedTuple):
 def blocks(document: Json) -> Iterator[Block]:
     for test in document["tests"]:
         for comparison in test.get("comparisons", ()):
-            yield _comparison(test, comparison)
-        for measurement in test["measurements"] if test.get("is_detailed") else ():
+            yield comparison_block(test, comparison)
+        for measurement in test["measurements"]:
             label = label_of(test, measurement["name"])
-            card = card_of(measurement)
-            peak = f"at the peak, predicted for {card}" if card else "at the peak"
-            headers = ("layer", "forward", "backward", peak, "bottleneck")
-            has_failed, rows = test["outcome"] == "failed", list(_layers(measurement))
+            if (table := ranks.table(measurement))[1]:
+                advice = _advice(measurement, on_ranks=True)
+                yield Block(label, [*ranks.sentences(measurement), *advice], *table)
+            if not test["is_detailed"]:
+                continue
+            headers = layer_headers(measurement)
+            has_failed, rows = test["outcome"] == "failed", list(layers(measurement))
             # A failure has said the rest itself.
             if rows or not has_failed:
                 yield Block(label, list(_sentences(measurement, has_failed)), headers, rows)
 
 
-def _comparison(test: Json, comparison: Json) -> Block:
+def comparison_block(test: Json, comparison: Json) -> Block:
     def ratio(value: float | None, interval: list[float] | None = None) -> str:
         ends = f" ({interval[0]:.2f}–{interval[1]:.2f})" if interval else ""
         return "-" if value is None else f"×{value:.2f}{ends}"
@@ -104,11 +108,23 @@ def _sentences(measurement: Json, has_failed: bool) -> Iterator[str]:
         if memory["allocator_retries"] is not None:
             figures.append(f"retries {memory['allocator_retries']}")
         yield f"Allocator{card}: {', '.join(figures)}"
-    for item in () if has_failed else measurement["advice"]["items"]:  # A failure has its own.
-        yield f"Try: {item['text']} ({amount(item['saving_bytes'], item['saving_s'])})"
+    if not has_failed:  # A failure has its own.
+        yield from _advice(measurement, on_ranks=False)
 
 
-def _layers(measurement: Json) -> Iterator[list[str]]:
+def _advice(measurement: Json, on_ranks: bool) -> Iterator[str]:
+    for item in measurement["advice"]["items"]:
+        if (item["kind"] in ("straggler", "communication")) == on_ranks:
+            yield f"Try: {item['text']} ({amount(item['saving_bytes'], item['saving_s'])})"
+
+
+def layer_headers(measurement: Json) -> tuple[str, ...]:
+    card = card_of(measurement)
+    peak = f"at the peak, predicted for {card}" if card else "at the peak"
+    return "layer", "forward", "backward", peak, "bottleneck"
+
+
+def layers(measurement: Json) -> Iterator[list[str]]:
     def shown(tally: Json | None) -> str:
         if tally is None:
             return "-"
@@ -118,8 +134,8 @@ def _layers(measurement: Json) -> Iterator[list[str]]:
         return float(sum(layer[part]["total_s"] for part in ("forward", "backward") if layer[part]))
 
     slow = {each["layer"]: each for each in measurement["bottlenecks"]}
-    layers = measurement["profile"]["layers"] if measurement["profile"] else []
-    for layer in sorted(layers, key=seconds, reverse=True)[:_LAYERS_SHOWN]:
+    found_layers = measurement["profile"]["layers"] if measurement["profile"] else []
+    for layer in sorted(found_layers, key=seconds, reverse=True)[:_LAYERS_SHOWN]:
         found = slow.get(layer["name"])
         yield [
             *(layer["name"], shown(layer["forward"]), shown(layer["backward"])),

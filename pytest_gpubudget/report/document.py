@@ -21,6 +21,8 @@ from pytest_gpubudget.settings import Settings
 SCHEMA = 1
 
 _MAX_DEPTH = 8
+#: Of the plugin's own figures, which a rank's trace and series make deeper.
+_OWN_DEPTH = -8
 _BASIC_TENSORS = 10
 _MAX_ARRAY = 100
 
@@ -39,8 +41,9 @@ def build_record(
         {
             "metric": settings.metric,
             "budget_bytes": settings.budget_bytes,
+            "settings": asdict(replace(settings, gpu=None)),
             "training_time_s": sum(measurement.total_s for measurement in measurements),
-            "measurements": [_measurement(m, environment, is_detailed) for m in measurements],
+            "measurements": [describe(m, environment, is_detailed) for m in measurements],
             "checks": [asdict(check) for check in judgement.checks],
             "not_checked": judgement.not_checked,
             "warnings": judgement.warnings,
@@ -48,12 +51,13 @@ def build_record(
             "is_detailed": is_detailed,
             "environment": environment,
             "baselines": {kind: encode_entry(e) for kind, e in judgement.baselines.items()},
-        }
+        },
+        _OWN_DEPTH,
     )
     return record | {"extra_info": _plain(extra_info)}
 
 
-def _measurement(
+def describe(
     measurement: Measurement, environment: Mapping[str, Any], is_detailed: bool
 ) -> dict[str, Any]:
     run, memory, profile = measurement.run, measurement.memory, measurement.profile
@@ -87,7 +91,7 @@ def _measurement(
         "utilisation": {
             "cpu": measurement.host.cpu_percent,
             "gpu": measurement.gpu.utilization_percent if measurement.gpu else None,
-            "memory": 100 * peak / capacity if peak else None,
+            "memory": 100 * peak / capacity if peak and capacity else None,
             "io_wait": measurement.host.io_wait_percent,
         },
     }
@@ -100,7 +104,9 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
 
 
 def build(
-    tests: Iterable[tuple[str, str, str | None, dict[str, Any]]], mode: str
+    tests: Iterable[tuple[str, str, str | None, dict[str, Any]]],
+    mode: str,
+    commit: str | None = None,
 ) -> dict[str, Any]:
     """From each test's node id, outcome, reason and record; a record may be empty."""
     environment: dict[str, Any] = {}
@@ -108,7 +114,9 @@ def build(
     for nodeid, outcome, reason, record in tests:
         environment = environment or record.get("environment", {})
         entry: dict[str, Any] = {"nodeid": nodeid, "outcome": outcome, "reason": reason}
-        entry |= dict.fromkeys(("metric", "budget_bytes", "training_time_s"))
+        entry |= dict.fromkeys(
+            ("metric", "budget_bytes", "training_time_s", "settings", "location")
+        )
         entry |= {"measurements": [], "checks": [], "not_checked": [], "warnings": []}
         entry |= {"comparisons": [], "is_detailed": False}
         entry |= {"extra_info": {}, "skipped_for_gpu": False} | record
@@ -116,9 +124,10 @@ def build(
     return {
         "schema": SCHEMA,
         "date": now(),
+        "commit": commit,
         "mode": mode,
         "environment": environment,
-        "summary": _summary(entries),
+        "summary": summarise(entries),
         "tests": entries,
     }
 
@@ -127,7 +136,7 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def _summary(tests: list[dict[str, Any]]) -> dict[str, Any]:
+def summarise(tests: list[dict[str, Any]]) -> dict[str, Any]:
     peaks = [
         max(figures)
         for test in tests

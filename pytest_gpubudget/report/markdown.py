@@ -14,22 +14,27 @@ from pytest_gpubudget.report.text import not_checked_line, one_line
 from pytest_gpubudget.units import format_duration
 
 
-def render(document: Json) -> str:
-    blocks = ["# GPU budgets", f"Date: {document['date']}"]
+def render(document: Json, shown: int | None = None) -> str:
+    """With `shown`, only that many tests are listed, though all are counted."""
+    blocks = ["# GPU budgets", f"Date: {document['date'] or 'unknown'}"]
+    totals = (*summary.headroom_lines(document), *summary.count_lines(document))
     if document["mode"] == "off":
         blocks.append(not_checked_line(len(document["tests"])))
     if device := summary.device_line(document):
         blocks.append(_text(device))
+    document = {**document, "tests": document["tests"][:shown]}
     if document["tests"]:
         rows = ([_code(row[0]), *map(_text, row[1:])] for row in summary.rows(document))
         blocks.append(_table(rows, summary.HEADERS, summary.ALIGNMENT))
-    totals = (*summary.headroom_lines(document), *summary.count_lines(document))
     blocks += map(_text, totals)
     remarks = [
         f"- {_code(label)}: {_text(message)}" for label, message in summary.remarks(document)
     ]
     if remarks:
         blocks += ["## Details", "\n".join(remarks)]
+    for test in document["tests"]:
+        causes = [c["message"] for c in test["checks"] if c["verdict"] == "fail" and c["line"]]
+        blocks += [f"## Why {_code(test['nodeid'])} failed", *map(_block, causes)] if causes else []
     for block in details.blocks(document):
         blocks.append(f"## {_code(block.label)}")
         blocks.append("\n".join(f"- {_text(sentence)}" for sentence in block.sentences))
@@ -70,6 +75,11 @@ def _code(text: str) -> str:
     longest = max((len(run) for run in re.findall("`+", text)), default=0)
     fence, padding = "`" * (longest + 1), " " if longest else ""
     return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def _block(text: str) -> str:
+    """Indented, so that no line of it can end it."""
+    return "\n".join(f"    {one_line(line)}".rstrip() for line in text.split("\n"))
 
 
 def _text(text: str) -> str:

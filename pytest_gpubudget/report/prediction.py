@@ -44,7 +44,7 @@ def lines(document: Json) -> Iterator[str]:
     not_derived: Counter[str] = Counter()
     for test in document["tests"]:
         memories = [m["memory"] for m in test["measurements"] if card_of(m)]
-        if memories := [memory for memory in memories if memory["peak_allocated_bytes"]]:
+        if memories := [memory for memory in memories if memory["prediction"]["fits"] is not None]:
             by_card.setdefault(memories[0]["prediction"]["gpu"], []).append(memories)
         not_derived.update({name: 1 for m in memories for name in m["prediction"]["not_derived"]})
     for card, tests in by_card.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_gpubudget.report import prediction
@@ -26,7 +26,7 @@ def rows(document: Json) -> Iterator[list[str]]:
         for measurement in test["measurements"]:
             yield _row(test, measurement, is_mixed)
         if not test["measurements"]:
-            yield [test["nodeid"], *[_NOTHING] * 5, _verdict(test, test["checks"])]
+            yield [test["nodeid"], *[_NOTHING] * 5, verdict_of(test, test["checks"])]
 
 
 def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
@@ -54,8 +54,28 @@ def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
         _size(memory.get("reference")),
         _change(memory),
         step,
-        _verdict(test, checks),
+        verdict_of(test, checks),
     ]
+
+
+def failures_first(tests: Iterable[Json]) -> list[Json]:
+    def urgency(test: Json) -> int:
+        verdicts = {check["verdict"] for check in test["checks"]}
+        found = (n for n, verdict in enumerate(_WORST_FIRST) if verdict in verdicts)
+        return -1 if test["outcome"] == "failed" else next(found, len(_WORST_FIRST))
+
+    return sorted(tests, key=urgency)
+
+
+def ran_to_its_end(test: Json) -> bool:
+    """A test that raised has only the figures of its first steps, and no checks of them."""
+    is_judged = any(c["measurement"] or "out of memory" not in c["message"] for c in test["checks"])
+    return bool(test["measurements"]) and (is_judged or test["outcome"] in ("passed", "xpassed"))
+
+
+def completed(document: Json) -> Iterator[tuple[Json, Json]]:
+    tests = filter(ran_to_its_end, document["tests"])
+    return ((test, measurement) for test in tests for measurement in test["measurements"])
 
 
 def label_of(test: Json, name: str | None) -> str:
@@ -70,7 +90,7 @@ def _change(check: Json) -> str:
     return _NOTHING if check.get("change") is None else format_change(check["change"])
 
 
-def _verdict(test: Json, checks: list[Json]) -> str:
+def verdict_of(test: Json, checks: list[Json]) -> str:
     verdicts = {check["verdict"] for check in checks}
     worst = next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "not checked")
     if test["outcome"] == "passed":
@@ -114,8 +134,8 @@ def headroom_lines(document: Json) -> Iterator[str]:
         [peak_of(test, m)[0] or 0 for m in test["measurements"] if prediction.card_of(m) == card]
         for test in document["tests"]
     )
-    if peaks := [max(figures) for figures in by_test if any(figures)]:
-        capacity = environment["gpu_memory_bytes"] or environment["host_memory_bytes"]
+    capacity = environment.get("gpu_memory_bytes") or environment.get("host_memory_bytes")
+    if capacity and (peaks := [max(figures) for figures in by_test if any(figures)]):
         whose = "the card's" if environment["gpu"] else "the host's"
         for title, peak in (("Largest peak", max(peaks)), ("Suite total", sum(peaks))):
             room = capacity - peak
@@ -148,7 +168,10 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
             elif (
                 everything
                 or verdict in ("fail", "improved")
-                or (document["mode"] == "against" and check["kind"] in ("memory", "time"))
+                or (
+                    document["mode"] in ("against", "compare")
+                    and check["kind"] in ("memory", "time")
+                )
             ):
                 yield label, message
         yield from ((label, "; ".join(messages)) for label, messages in updates.items())

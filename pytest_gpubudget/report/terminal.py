@@ -15,31 +15,46 @@ _LONGEST_LABEL = 100
 
 def render(document: Json, verbose: bool) -> Iterator[str]:
     if device := summary.device_line(document):
-        yield from (device, "")
-    if rows := [[_label(row[0]), *row[1:]] for row in summary.rows(document)]:
+        yield from (inert(device), "")
+    if rows := [[shown_label(row[0]), *map(inert, row[1:])] for row in summary.rows(document)]:
         table = tabulate(rows, summary.HEADERS, colalign=summary.ALIGNMENT, disable_numparse=True)
         yield from (*table.splitlines(), "")
     previous = None
     for label, message in summary.remarks(document, everything=verbose):
         if label != previous:
-            yield _label(label)
+            yield shown_label(label)
         previous = label
-        yield f"  - {one_line(message)}"
+        yield f"  - {inert(message)}"
     if previous is not None:
         yield ""
     for block in details.blocks(document):
-        yield _label(block.label)
-        yield from (f"  {one_line(sentence)}" for sentence in block.sentences)
-        if rows := [[_label(row[0]), *row[1:]] for row in block.rows]:
+        yield shown_label(block.label)
+        yield from (f"  {inert(sentence)}" for sentence in block.sentences)
+        if rows := [[shown_label(row[0]), *row[1:]] for row in block.rows]:
             table = tabulate(rows, block.headers, disable_numparse=True)
             yield from (f"  {line}" for line in table.splitlines())
         yield ""
-    yield from summary.headroom_lines(document)
-    yield from summary.count_lines(document)
+    yield from map(inert, (*summary.headroom_lines(document), *summary.count_lines(document)))
 
 
-def _label(text: str) -> str:
-    text, half = one_line(text), _LONGEST_LABEL // 2
-    if text.lstrip().startswith("::"):  # GitHub Actions would read the line as a command.
-        text = f".{text}"
+def failures(document: Json) -> Iterator[str]:
+    """In full, as pytest shows them before the summary."""
+    for test in document["tests"]:
+        for check in test["checks"]:
+            if check["verdict"] == "fail":
+                yield f"FAILED {shown_label(summary.label_of(test, check['measurement']))}"
+                yield from (
+                    *(f"  {inert(line)}".rstrip() for line in check["message"].split("\n")),
+                    "",
+                )
+
+
+def inert(text: str) -> str:
+    """On one line, and with nothing that GitHub Actions would read as a command in a log."""
+    text = one_line(text).replace("##[", "##\\[")
+    return f".{text}" if text.lstrip().startswith("::") else text
+
+
+def shown_label(text: str) -> str:
+    text, half = inert(text), _LONGEST_LABEL // 2
     return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 3]}...{text[-half:]}"

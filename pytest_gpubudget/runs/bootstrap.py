@@ -25,6 +25,8 @@ class RevisionFinder:
     """
 
     def __init__(self, top: str, checkout: str, ignored: Sequence[str]) -> None:
+        #: To make another from: a worker's own has its class in `__main__`, and cannot be sent.
+        self.arguments = top, checkout, ignored
         self._top, self._checkout = Path(top), Path(checkout)
         self._ignored = {Path(path) for path in ignored}
         self._prefix = Path(sys.prefix).resolve()

@@ -36,6 +36,7 @@ class Launch:
     modules: Sequence[Path] = ()
     #: For the revision's side: the arguments of a RevisionFinder.
     revision: Mapping[str, Any] | None = None
+    may_fork: bool = True
 
 
 class Pool:
@@ -68,7 +69,9 @@ class Pool:
     def _start(self, slot: int) -> None:
         try:
             self._workers[slot] = Worker(self._launch)
-            self._forks = self._workers[slot].ask(None, self._launch.start_timeout_s)
+            self._forks = self._workers[slot].ask(
+                self._launch.may_fork, self._launch.start_timeout_s
+            )
         except (RunError, OSError) as error:
             self._cannot_start = f"pytest could not be started: {error}"
             raise RunError(self._cannot_start) from None

@@ -26,7 +26,7 @@ class Revision:
 
 def resolve(ref: str, inside: Path) -> Revision:
     try:
-        top = Path(_git(inside, "rev-parse", "--show-toplevel").rstrip("\n")).resolve()
+        top = Path(git(inside, "rev-parse", "--show-toplevel").rstrip("\n")).resolve()
     except SettingError as error:
         raise SettingError(f"{inside} is not in a git work tree: {error}") from None
     commit = _commit(top, ref)
@@ -35,7 +35,7 @@ def resolve(ref: str, inside: Path) -> Revision:
     message = f"unknown git revision {ref!r}"
     if _commit(top, f"origin/{ref}"):
         message += f"; did you mean origin/{ref}?"
-    elif _git(top, "rev-parse", "--is-shallow-repository").strip() == "true":
+    elif git(top, "rev-parse", "--is-shallow-repository").strip() == "true":
         message += (
             ". This is a shallow clone, which may lack it: run `git fetch --unshallow` and fetch "
             "the branch, or give actions/checkout `fetch-depth: 0`"
@@ -43,15 +43,20 @@ def resolve(ref: str, inside: Path) -> Revision:
     raise SettingError(message)
 
 
+def head(inside: Path) -> str | None:
+    """The commit that is checked out, if this is a repository."""
+    return _commit(inside, "HEAD")
+
+
 def check_out(top: Path, commit: str, folder: Path) -> None:
     """Through an index of its own, so the user's index, stash and list of work trees stay."""
     folder.mkdir(parents=True, exist_ok=True)
     index = folder / ".gpubudget-index"
     settings = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
-    _git(top, *settings, "read-tree", commit, index=index)
-    _git(top, *settings, f"--work-tree={folder}", "checkout-index", "--all", index=index)
+    git(top, *settings, "read-tree", commit, index=index)
+    git(top, *settings, f"--work-tree={folder}", "checkout-index", "--all", index=index)
     index.unlink()
-    for entry in _git(top, "ls-tree", "-rz", commit).split("\0"):
+    for entry in git(top, "ls-tree", "-rz", commit).split("\0"):
         if entry.startswith(_SUBMODULE_MODE):
             facts, _, name = entry.partition("\t")
             if (top / name / ".git").exists():
@@ -60,7 +65,7 @@ def check_out(top: Path, commit: str, folder: Path) -> None:
 
 def ignored_paths(top: Path) -> list[str]:
     """What git ignores in the work tree, such as environments and build products."""
-    listed = _git(
+    listed = git(
         top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
     )
     return [str(top / name) for name in listed.split("\0") if name]
@@ -68,12 +73,12 @@ def ignored_paths(top: Path) -> list[str]:
 
 def _commit(top: Path, ref: str) -> str | None:
     try:
-        return _git(top, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
+        return git(top, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
     except SettingError:
         return None
 
 
-def _git(directory: Path, *args: str, index: Path | None = None) -> str:
+def git(directory: Path, *args: str, index: Path | None = None) -> str:
     environ = os.environ | ({"GIT_INDEX_FILE": str(index)} if index else {})
     try:
         done = subprocess.run(

@@ -56,9 +56,9 @@ class Server:
     def serve(self, answer: Callable[[Any], object], probe: Callable[[], None]) -> NoReturn:
         """`probe` does a little of all that could hang or fail in a forked process."""
         try:
-            self._channel.receive()
+            may_fork = self._channel.receive()
             gc.collect()
-            forks = _can_fork(probe)
+            forks = may_fork and _can_fork(probe)
             self._channel.send(forks)
             while True:
                 self._answer(answer, self._channel.receive(), forks)

@@ -16,14 +16,20 @@ from pytest_gpubudget.runs.pool import Launch, Pool
 class Sides:
     def __init__(self, launch: Launch, revision: git.Revision | None) -> None:
         self._launch = launch
+        self._launches = {False: launch}
         self._revision = revision
         self._pools: dict[bool, Pool] = {}
         self._folder: Path | None = None
 
     def pool(self, of_revision: bool) -> Pool:
         if of_revision not in self._pools:
-            self._pools[of_revision] = Pool(self._check_out() if of_revision else self._launch)
+            self._pools[of_revision] = Pool(self.launch(of_revision))
         return self._pools[of_revision]
+
+    def launch(self, of_revision: bool) -> Launch:
+        if of_revision not in self._launches:
+            self._launches[of_revision] = self._check_out()
+        return self._launches[of_revision]
 
     def _check_out(self) -> Launch:
         assert self._revision is not None

@@ -160,9 +160,10 @@ def _shared_metric(memory: Memory, baseline: MemoryBaseline, settings: Settings)
 
 
 def _label(memory: Memory, metric: Metric) -> str:
+    where = f", on {memory.worst}" if memory.worst else ""
     if memory.source == "cpu":
-        return "CPU tensor bytes"
-    return f"{metric} GPU memory{_predicted_for(memory) or ', measured'}"
+        return f"CPU tensor bytes{where}"
+    return f"{metric} GPU memory{_predicted_for(memory) or ', measured'}{where}"
 
 
 def _predicted_for(memory: Memory) -> str:

@@ -29,9 +29,8 @@ TRACED = "it ran under coverage or a debugger, which changes its speed"
 # follows a small change well and a doubling badly.
 _DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
 _DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.1, 0.4
-#: A step feels a change of pace a little less than the reference does: to this power. The
-#: t-test that fails a test allows for a slower pace in full, and for a faster one less.
-_FOLLOWED, _LEAST_FOLLOWED = 0.95, 0.9
+#: The t-test that fails a test allows for a slower pace in full, and a faster one to this power.
+_LEAST_FOLLOWED = 0.9
 #: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 
@@ -68,10 +67,7 @@ class _Evidence:
     def __init__(self, samples: Samples, baseline: TimeBaseline, against: Against) -> None:
         self.samples, self.baseline, self.against = samples, baseline, against
         runs = samples.runs
-        # Another torch, or number of threads, moves the parts of the reference that use them.
-        moved: Sequence[str] = pace.THREADED if baseline.threads != runs[0].threads else ()
-        if baseline.torch != against.torch or baseline.reference_version != pace.REFERENCE_VERSION:
-            moved = pace.PARTS[1:]
+        moved = pace.moved_parts(baseline, runs[0].threads, against.torch, pace.REFERENCE_VERSION)
         then = {part: ms / 1e3 for part, ms in baseline.reference_ms.items() if part not in moved}
         paces = [pace.pace(run.reference_s, then, baseline.weights) for run in runs]
         is_rough = any(
@@ -87,7 +83,7 @@ class _Evidence:
             for run, own in zip(runs, paces, strict=True)
         ]
         self.likely = [
-            least if run.busy is None else _least(run, own**_FOLLOWED)
+            least if run.busy is None else _least(run, own**pace.FOLLOWED)
             for run, own, least in zip(runs, paces, self.least, strict=True)
         ]
         self.old = [run_ms / 1e3 for run_ms in baseline.runs_ms]
@@ -161,7 +157,7 @@ class _Evidence:
             )
         text = (
             f"{format_change(seen.change)} ({evidence}); raw median step "
-            f"{format_duration(stats.centre(baseline.raw_ms) / 1e3)} → "
+            f"{format_duration(raw_step_s(baseline))} → "
             f"{format_duration(self.samples.step_s)}, reference step {format_change(self.pace - 1)}"
         )
         if baseline.threads != runs[0].threads:
@@ -186,7 +182,7 @@ def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Ag
         "time",
         measurement=samples.name,
         value=samples.step_s,
-        reference=stats.centre(baseline.raw_ms) / 1e3,
+        reference=raw_step_s(baseline),
         change=seen.change,
         interval=seen.interval,
         p=seen.p if len(samples.runs) > 1 else None,
@@ -203,6 +199,18 @@ def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Ag
     return result("pass", f"Step time matches the baseline: {figures}")
 
 
+def change_bounds(
+    samples: Samples, baseline: TimeBaseline, against: Against
+) -> tuple[float, float]:
+    """The least and the most that the code can be blamed for, without a test."""
+    evidence = _Evidence(samples, baseline, against)
+    return stats.change(evidence.least, evidence.old), stats.change(evidence.most, evidence.old)
+
+
+def raw_step_s(baseline: TimeBaseline) -> float:
+    return stats.centre(baseline.raw_ms) / 1e3
+
+
 def update_needs_run(samples: Samples) -> bool:
     clear = len(samples.clear)
     # Further runs replace disturbed ones, unless the machine is busy all the time.
@@ -216,7 +224,7 @@ def update(
     result = partial(Check, "time", measurement=samples.name, value=samples.step_s)
     if len(samples.fresh) < RUNS:
         return old, result("inconclusive", f"No timing baseline recorded: {samples.error}")
-    new = _baseline_of(samples, against.torch)
+    new = baseline_of(samples, against.torch)
     after = f"{format_duration(samples.step_s)} ±{stats.spread(new.runs_ms):.1%}"
     noise = disturbance(samples.runs) or contention(samples.runs)
     if old is None:
@@ -225,8 +233,8 @@ def update(
         return new, result("pass", f"step time none → {after}")
 
     evidence = _Evidence(samples, old, against)
-    seen, before = evidence.test(evidence.most), format_duration(stats.centre(old.raw_ms) / 1e3)
-    result = partial(result, reference=stats.centre(old.raw_ms) / 1e3, change=seen.change)
+    seen, before = evidence.test(evidence.most), format_duration(raw_step_s(old))
+    result = partial(result, reference=raw_step_s(old), change=seen.change)
     change = f"{format_change(seen.change)} at the same pace"
     moved = abs(seen.change) >= slowdown / 2 and not 0.005 < seen.p < 0.995
     if new.disturbed and not old.disturbed and not evidence.is_slower(slowdown):
@@ -270,7 +278,7 @@ def disturbance(runs: Sequence[Run]) -> str | None:
     return next((run.disturbance for run in runs if run.disturbance), None)
 
 
-def _baseline_of(samples: Samples, torch: str) -> TimeBaseline:
+def baseline_of(samples: Samples, torch: str) -> TimeBaseline:
     runs = samples.runs
     reference_s = {
         part: stats.centre(times)
@@ -289,11 +297,12 @@ def _baseline_of(samples: Samples, torch: str) -> TimeBaseline:
         torch=torch,
         disturbed=not all(run.is_clear for run in runs),
         reference_version=pace.REFERENCE_VERSION,
+        busy=round(statistics.fmean(run.busy or 0 for run in runs), 2),
     )
 
 
 def _most(run: Run, its_pace: float) -> float:
-    return pace.rescale(run.cost_s, run.busy or 0, its_pace**_FOLLOWED)
+    return pace.rescale(run.cost_s, run.busy or 0, its_pace**pace.FOLLOWED)
 
 
 def _least(run: Run, its_pace: float) -> float:

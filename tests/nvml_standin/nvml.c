@@ -103,6 +103,24 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, void **out) {
     return NOT_FOUND;
 }
 
+int nvmlDeviceGetCount_v2(unsigned *out) {
+    struct device d;
+    if (!users) return UNINITIALIZED;
+    for (*out = 0; load(*out, &d) && d.parent < 0;) ++*out;
+    return OK;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **out) {
+    *out = handle_of(index);
+    return users ? OK : UNINITIALIZED;
+}
+
+int nvmlDeviceGetName(void *handle, char *out, unsigned size) {
+    ENTER("Name");
+    snprintf(out, size, "Stand-in %llu MiB", d.total >> 20);
+    return OK;
+}
+
 int nvmlDeviceGetUUID(void *handle, char *out, unsigned size) {
     ENTER("UUID");
     snprintf(out, size, "%s", d.uuid);

@@ -1,0 +1,1 @@
+"""Figures over time: `sources` reads them, `trends` judges them, `views` shows them."""

@@ -1,0 +1,215 @@
+"""Time in collectives and the bytes they send, for any back end of torch.distributed.
+
+Every collective is an operator, also those that DDP starts from C++. A kernel in front of the
+back end's sees them without a dispatch mode, and neither waits for them nor reorders them.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from pytest_gpubudget.details import Communication
+from pytest_gpubudget.measure import clock
+from pytest_gpubudget.patching import patched
+from pytest_gpubudget.sampling import warmup_steps
+
+#: By operator: its kind, and the position of the tensors that a rank contributes.
+_OPERATORS = {
+    **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), ("all_reduce", 0)),
+    **dict.fromkeys(("allgather_", "_allgather_base_", "allgather_coalesced_"), ("all_gather", 1)),
+    "allgather_into_tensor_coalesced_": ("all_gather", 1),
+    **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_"), ("reduce_scatter", 1)),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
+    **dict.fromkeys(("alltoall_", "alltoall_base_"), ("all_to_all", 1)),
+    **dict.fromkeys(("recv_", "recv_any_source_"), ("recv", 0)),
+    **dict.fromkeys(("barrier", "monitored_barrier_"), ("barrier", 0)),
+    "broadcast_": ("broadcast", 0),
+    "reduce_": ("reduce", 0),
+    "gather_": ("gather", 1),
+    "scatter_": ("scatter", 1),
+    "send": ("send", 0),
+}
+_WAIT = "wait"
+_KEPT_STEPS = 1000
+
+
+def bytes_sent(kind: str, size_bytes: int, ranks: int, is_root: bool) -> float:
+    """What one rank sends by the ring algorithm, which no other undercuts."""
+    others = ranks - 1
+    factors = {
+        "all_reduce": 2 * others / ranks,
+        "all_gather": others,
+        **dict.fromkeys(("reduce_scatter", "all_to_all", "scatter"), others / ranks),
+        "broadcast": is_root and others > 0,
+        **dict.fromkeys(("reduce", "gather"), not is_root),
+        "send": 1,
+    }
+    return size_bytes * factors.get(kind, 0)
+
+
+def covered(intervals: Iterable[tuple[float, float]]) -> float:
+    """The length of their union."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(intervals):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+@dataclass
+class _Call:
+    kind: str
+    bytes_sent: float
+    #: Stamps; `ended` is None while it is in flight.
+    began: Any
+    ended: Any = None
+
+
+class Collectives:
+    def __init__(self, device: torch.device) -> None:
+        #: Each gets the calls of its current step.
+        self.readers: list[list[_Call]] = []
+        self._on_gpu = device.type == "cuda"
+        self._has_ended_one = False
+
+    def settle(self) -> None:
+        """Waits for gloo's threads to let go of the tensors of what has ended.
+
+        They do so a moment after the caller goes on, which would make a peak a matter of chance.
+        """
+        if self._has_ended_one and not self._on_gpu:
+            self._has_ended_one = False
+            clock.wait_for_threads(b"gloo")
+
+    def stamp(self) -> Any:
+        """A GPU's collectives run behind the host, so their time is read on its streams."""
+        if not self._on_gpu:
+            return clock.now()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self, earlier: Any, later: Any) -> float:
+        if not self._on_gpu:
+            return float(later - earlier)
+        later.synchronize()
+        return float(earlier.elapsed_time(later)) / 1e3
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        library, wait = torch.library.Library("c10d", "IMPL"), dist.Work.wait
+
+        def timed_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._timed(_WAIT, 0, partial(wait, work, *args, **kwargs))
+
+        try:
+            for name in filter(partial(hasattr, torch.ops.c10d), _OPERATORS):
+                library.impl(name, partial(self._kernel, name), "BackendSelect", with_keyset=True)
+            with patched(dist.Work, "wait", timed_wait):
+                yield
+        finally:
+            library._destroy()
+
+    def _kernel(self, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        operator = getattr(torch.ops.c10d, name).default
+        keys = keys.remove(torch._C.DispatchKey.BackendSelect)
+        kind, position = _OPERATORS[name]
+        names = (argument.name for argument in operator._schema.arguments)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        group = dist.ProcessGroup.unbox(given["process_group"])
+        with torch._C.DisableTorchFunction():
+            size_bytes = _size(args[position])
+        sent = bytes_sent(kind, size_bytes, group.size(), given.get("root_rank") == group.rank())
+        return self._timed(kind, sent, partial(operator.redispatch, keys, *args, **kwargs))
+
+    def _timed(self, kind: str, sent: float, run: Callable[[], Any]) -> Any:
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            return run()
+        call = _Call(kind, sent, self.stamp())
+        for reader in self.readers:
+            reader.append(call)
+        result = run()
+
+        def end(_: object = None) -> None:
+            call.ended, self._has_ended_one = self.stamp(), True
+
+        work = result[-1] if isinstance(result, tuple) else result
+        # Work without a future, such as gloo's send, is timed while it is waited for.
+        with suppress(RuntimeError, AttributeError, TypeError):
+            if isinstance(work, torch.ScriptObject):
+                dist.Work.unbox(work).get_future().add_done_callback(end)
+                return result
+        end()
+        return result
+
+
+def _size(value: Any) -> int:
+    if not isinstance(value, torch.Tensor):
+        return sum(map(_size, value))
+    return _size([value._values(), value._indices()]) if value.is_sparse else value.nbytes
+
+
+class _Step(NamedTuple):
+    wall_s: float
+    seconds: float
+    bytes_sent: float
+    calls: Counter[str]
+
+
+class StepCollectives:
+    """The collectives over the steps of one measurement."""
+
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives, self.settle = collectives, collectives.settle
+        self._calls: list[_Call] = []
+        self._began: Any = None
+        self._steps: deque[_Step] = deque(maxlen=_KEPT_STEPS)
+
+    def begin_step(self) -> None:
+        self.discard()
+        self._calls, self._began = [], self._collectives.stamp()
+        self._collectives.readers.append(self._calls)
+
+    def end_step(self, wall_s: float) -> list[tuple[str, float, float]]:
+        """Returns each call's kind, start and end, in seconds from the start of the step."""
+        self.discard()
+
+        def offset(stamp: Any) -> float:
+            if stamp is None:
+                return wall_s
+            return min(wall_s, max(0.0, self._collectives.seconds(self._began, stamp)))
+
+        spans = [(call.kind, offset(call.began), offset(call.ended)) for call in self._calls]
+        seconds = covered((start, end) for _, start, end in spans)
+        kinds = Counter(call.kind for call in self._calls if call.kind != _WAIT)
+        self._steps.append(_Step(wall_s, seconds, sum(c.bytes_sent for c in self._calls), kinds))
+        return spans
+
+    def discard(self) -> None:
+        readers = self._collectives.readers
+        readers[:] = [reader for reader in readers if reader is not self._calls]
+
+    def communication(self, timed_steps: int) -> Communication | None:
+        """Over the last `timed_steps` steps, less the warm-up and the measurement's first."""
+        self.discard()
+        steps = (list(self._steps)[1:] or list(self._steps))[-timed_steps:]
+        if not steps:
+            return None
+        steps = steps[warmup_steps([step.wall_s for step in steps]) :]
+        calls = sum((step.calls for step in steps), Counter[str]())
+        return Communication(
+            seconds=statistics.fmean(step.seconds for step in steps),
+            share=sum(step.seconds for step in steps) / sum(step.wall_s for step in steps),
+            step_s=statistics.fmean(step.wall_s for step in steps),
+            bytes_sent=round(statistics.fmean(step.bytes_sent for step in steps)),
+            calls={kind: round(count / len(steps), 2) for kind, count in sorted(calls.items())},
+        )

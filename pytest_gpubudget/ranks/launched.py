@@ -1,0 +1,39 @@
+"""Whether this process is one rank of several. Cheap to import."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+#: The process id of the pytest that is the rank. One that a test starts has the variables too.
+OWNER_VARIABLE = "GPUBUDGET_RANK_PID"
+#: The process that all of this machine's ranks descend from.
+ROOT_VARIABLE = "GPUBUDGET_RANKS_ROOT"
+#: When ranks count as hung, unless the user says otherwise.
+DEFAULT_TIMEOUT_S = 600.0
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+def world() -> World | None:
+    """This pytest's place, if torchrun started several."""
+    environ = os.environ
+    if "TORCHELASTIC_RUN_ID" not in environ or "PYTEST_XDIST_WORKER" in environ:
+        return None
+    if environ.get(OWNER_VARIABLE, str(os.getpid())) != str(os.getpid()):
+        return None
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    if not all(environ.get(name, "").isdecimal() for name in names):
+        return None
+    found = World(*(int(environ[name]) for name in names))
+    return found if found.size > 1 else None
+
+
+def root_pid() -> int | None:
+    """Set in every process that runs a rank's steps, and in no other."""
+    return int(os.environ[ROOT_VARIABLE]) if ROOT_VARIABLE in os.environ else None

@@ -1,0 +1,70 @@
+"""Fresh runs under torchrun: every rank starts one process, and together they form a new world."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pytest_gpubudget.errors import RunError
+from pytest_gpubudget.gate.common import Measured
+from pytest_gpubudget.model import Metric
+from pytest_gpubudget.ranks.exchange import Exchange
+from pytest_gpubudget.ranks.merging import Part, merge
+from pytest_gpubudget.ranks.spawning import free_port
+from pytest_gpubudget.runs.pool import Launch, Pool
+from pytest_gpubudget.runs.reruns import Request
+
+
+@dataclass(frozen=True)
+class RankReruns:
+    """All ranks judge the same figures, so all ask for the same runs in the same order."""
+
+    exchange: Exchange
+    nodeid: str
+    own: Part
+    metric: Metric
+    #: Of the revision (True) or of the work tree (False).
+    launch: Callable[[bool], Launch]
+    timeout_s: float
+
+    def timed(self, index: int) -> Measured:
+        return self._run(False, "time")
+
+    def counted(self, revision: bool) -> Measured:
+        return self._run(revision, "work")
+
+    def of_revision(self) -> Measured:
+        return self._run(True, "memory")
+
+    def in_turns(self, index: int) -> tuple[Measured, Measured]:
+        """Whole runs take turns, as ranks that wait for each other cannot stop between steps."""
+        first = self.exchange.gather(random.Random().random() < 0.5)[0]
+        sides = {revision: self._run(revision, "time") for revision in (first, not first)}
+        return sides[False], sides[True]
+
+    def _run(self, revision: bool, purpose: Literal["time", "memory", "work"]) -> Measured:
+        port = self.exchange.gather(free_port())[0]
+        request = Request(self.nodeid, purpose, {m.name: m for m in self.own.measurements})
+        own = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+        pool = None
+        try:
+            try:
+                launch = self.launch(revision)
+                # A process group that imports have started would not survive a fork.
+                pool = Pool(replace(launch, environ={**launch.environ, **own}, may_fork=False))
+                with pool.worker(0) as worker:
+                    reply = worker.ask(request, self.timeout_s)
+            except RunError as error:
+                reply = error
+            if not isinstance(reply, RunError):
+                reply = replace(self.own, measurements=list(reply.values()))
+            replies = self.exchange.gather(reply)
+        finally:
+            if pool is not None:
+                pool.close()
+        for reply in replies.values():
+            if isinstance(reply, RunError):
+                raise reply
+        return {each.name: each for each in merge(list(replies.values()), self.metric)}

@@ -1,0 +1,52 @@
+"""What the reports say about several ranks, or several cards in one process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_gpubudget.report.figures import kind_of
+from pytest_gpubudget.report.prediction import Json
+from pytest_gpubudget.units import counted, format_duration, format_size
+
+
+def table(measurement: Json) -> tuple[tuple[str, ...], list[list[str]]]:
+    peak = f"peak, {kind_of(measurement)}"
+    if not (found := measurement["distributed"]):
+        rows = [
+            [name, _size(peaks["peak_allocated_bytes"]), _size(peaks["peak_reserved_bytes"])]
+            for name, peaks in measurement["memory"]["devices"].items()
+        ]
+        return ("GPU", peak, "reserved"), rows
+    headers = ("rank", "device", peak, "step time", "in collectives", "sent in a step")
+    return headers, [_row(rank) for rank in found["ranks"]]
+
+
+def _row(rank: Json) -> list[str]:
+    talk = rank["communication"]
+    return [
+        *(str(rank["rank"]), rank["device"], _size(rank["peak_allocated_bytes"])),
+        "-" if rank["step_s"] is None else format_duration(rank["step_s"]),
+        f"{format_duration(talk['seconds'])} ({talk['share']:.0%})" if talk else "-",
+        _size(talk and talk["bytes_sent"]),
+    ]
+
+
+def _size(size_bytes: int | None) -> str:
+    return "-" if size_bytes is None else format_size(size_bytes)
+
+
+def sentences(measurement: Json) -> Iterator[str]:
+    if not (found := measurement["distributed"]):
+        return
+    parts = [counted(found["world_size"], "rank")]
+    if found["world_size"] > 1:
+        late = found["straggler"]
+        parts.append("no straggler" if late is None else f"rank {late} is the straggler")
+    if measurement["items_per_s"]:
+        parts.append(f"{measurement['items_per_s']:,.0f} items a second in all")
+    if (efficiency := found["scaling_efficiency"]) is not None:
+        parts.append(f"scaling efficiency {efficiency:.0%}, {found['scaling_source']}")
+    yield "; ".join(parts)
+    if 0 < len(found["gpus"]) < len(found["ranks"]):
+        shared = (f"{name} {format_size(size)}" for name, size in found["gpus"].items())
+        yield f"By GPU, if its ranks peak at once: {', '.join(shared)}"
