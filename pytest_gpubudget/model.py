@@ -200,8 +200,6 @@ class Measurement:
     gpu: GpuStatus | None = None
     #: None if no step finished.
     run: Run | None = None
-    #: The same measurement's runs in fresh processes, once it has been judged.
-    fresh_runs: tuple[Run, ...] = ()
     work: Work | None = None
     #: Kept only in a run that took turns with another, to be paired with that run's.
     steps: tuple[Step, ...] = ()
@@ -226,6 +224,8 @@ class Measurement:
     #: Of one rank. Once the ranks are merged, `distributed` has theirs, and their traces.
     communication: Communication | None = None
     distributed: Distributed | None = None
+    #: The same measurement's runs in fresh processes, once it has been judged.
+    fresh_runs: tuple[Run, ...] = ()
 
     @property
     def slowest_section(self) -> str | None:
@@ -268,9 +268,9 @@ class TimeBaseline:
     #: The runs are only upper bounds, as the machine was busy throughout.
     disturbed: bool = False
     reference_version: int = 1
+    profile: ProfileBaseline | None = None
     #: The share of a step that follows the processor's pace. Only the history needs it.
     busy: float | None = None
-    profile: ProfileBaseline | None = None
 
 
 @dataclass(frozen=True)

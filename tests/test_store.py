@@ -44,10 +44,11 @@ runs = st.lists(times, min_size=2, max_size=8).map(tuple)
 parts = st.fixed_dictionaries({"python": times}, optional={"memory": times})
 tables = st.dictionaries(names, times, max_size=2)
 profiles = st.none() | st.builds(ProfileBaseline, *[tables] * 4, st.dictionaries(names, names))
+shares = st.integers(0, 100).map(lambda percent: percent / 100)
 timings = st.builds(
     TimeBaseline,
     *(runs, runs, parts, parts, st.integers(1, 9), names, st.booleans()),
-    *(st.integers(1, 2), profiles),
+    *(st.integers(1, 2), profiles, st.none() | shares),
 )
 
 
