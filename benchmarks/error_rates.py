@@ -1,6 +1,6 @@
 """False alarms, catches and inconclusive checks of the timing gate, beside two peers.
 
-    python benchmarks/error_rates.py stored      # about an hour on two cores
+    python benchmarks/error_rates.py stored      # about an hour on two cores; --rounds 0 for the cost
     python benchmarks/error_rates.py revision    # about 30 minutes
 
 Every figure comes from the real command in fresh processes, and only `time` checks count.
@@ -144,19 +144,24 @@ def revision(suite, tally, rounds):
 
 
 def cost(suite, prepare, *args):
-    """Seconds of a passing test whose step takes about 10 ms. The median leaves out start-up."""
+    """Seconds of a passing test whose step takes about 10 ms. A session's first has start-up."""
     os.environ["SIZE"] = "30"
     for _ in range(2):
         step_ms = median_step_ms(run_gate(suite, suite, *GATE, "-k", "ten_ms", "--gpu-budget"))
         os.environ["SIZE"] = str(round(int(os.environ["SIZE"]) * 10 / step_ms))
-    if prepare:
-        run_gate(suite, suite, *GATE, "-k", "ten_ms", *prepare)
-    report = run_gate(suite, suite, *GATE, "-k", "ten_ms", "--junitxml=junit.xml", *args)
-    seconds = [
-        float(case.get("time")) for case in ElementTree.parse(suite / "junit.xml").iter("testcase")
-    ]
-    step_ms = median_step_ms(report)
-    print(f"a {step_ms:.1f} ms step: median {statistics.median(seconds):.2f} s of {seconds}")
+    seconds, steps_ms = [], []
+    for turn in range(15 if prepare else 3):
+        if prepare and turn % 3 == 0:
+            shutil.rmtree(suite / "baselines", ignore_errors=True)
+            run_gate(suite, suite, *GATE, "-k", "ten_ms", *prepare)
+        report = run_gate(suite, suite, *GATE, "-k", "ten_ms", "--junitxml=junit.xml", *args)
+        cases = list(ElementTree.parse(suite / "junit.xml").iter("testcase"))[1:]
+        seconds += [float(case.get("time")) for case in cases]
+        steps_ms.append(median_step_ms(report))
+    print(
+        f"a {statistics.median(steps_ms):.1f} ms step: median {statistics.median(seconds):.2f} s, "
+        f"mean {statistics.fmean(seconds):.2f} s, of {sorted(seconds)}"
+    )
 
 
 def median_step_ms(report):
