@@ -80,7 +80,7 @@ def _watch(
             os.kill(ranks[number].pid, signal.SIGUSR1)
     time.sleep(_SETTLE_S)
     places = [_where(folder, n) if n in left else "had finished" for n in range(len(ranks))]
-    return whereabouts.hung(timeout_s, places)
+    return whereabouts.hung(timeout_s, "spawn's timeout=", places)
 
 
 def _how(status: int) -> str:

@@ -81,7 +81,7 @@ class Watchdog:
         where = "had finished" if "exchange" in stack[0][0] else whereabouts.describe(stack)
         found = self._exchange.meet("at", where, _ANSWER_S)
         places = [found.get(rank, "does not answer") for rank in range(self._exchange.world.size)]
-        return whereabouts.hung(self._timeout_s, places)
+        return whereabouts.hung(self._timeout_s, "--gpu-budget-timeout", places)
 
     def _interrupt(self) -> None:
         if not self._may_raise:

@@ -26,6 +26,6 @@ def describe(stack: Sequence[tuple[str, int]]) -> str:
     return f"{doing} {frames.place(*own)}: {frames.source(*own)}"
 
 
-def hung(timeout_s: float, ranks: Sequence[str]) -> str:
-    title = f"The ranks hung, and were stopped after {timeout_s:g} s (--gpu-budget-timeout):"
+def hung(timeout_s: float, setting: str, ranks: Sequence[str]) -> str:
+    title = f"The ranks hung, and were stopped after {timeout_s:g} s ({setting}):"
     return "\n".join([title, *(f"  rank {rank} {where}" for rank, where in enumerate(ranks))])
