@@ -2,6 +2,8 @@
 
 import pytest
 
+from pytest_gpubudget.measure import tensors
+
 SHARED = """
     pytestmark = pytest.mark.gpu_budget(mb=100)
     LEFT_BEHIND = []
@@ -80,3 +82,32 @@ def test_a_shared_fixture_that_grew_is_named_and_not_charged(suite):
     assert "warning: an earlier test grew the shared fixture 'model' by 4.0 MiB" in result.text
     alone = suite.check("-k", "after").tests["test_after"]
     assert (alone.peak, alone.warnings) == (5, [])
+
+
+def test_a_late_test_costs_no_more_than_an_early_one(suite, monkeypatch):
+    suite.write("""
+        @pytest.fixture(scope="session")
+        def keep(request):
+            return lambda tensor: request.addfinalizer(lambda: tensor)
+
+        @pytest.fixture
+        def dependent(keep): pass
+
+        def test_first(keep): keep(mib(3))
+
+        @pytest.mark.gpu_budget(mb=9)
+        @pytest.mark.parametrize("n", range(30))
+        def test_it(dependent, profiler, n): mib(1)
+    """)
+    roots, reachable = [], tensors.reachable
+
+    def counting(given):
+        given = list(given)
+        roots.append(sum(len(each) for each in given if isinstance(each, list)))
+        return reachable(given)
+
+    monkeypatch.setattr(tensors, "reachable", counting)
+    result = suite.check()
+    warnings = [warning for test in result.tests.values() for warning in test.warnings]
+    assert sum("fixture 'keep' by 3.0 MiB" in warning for warning in warnings) == 30
+    assert 0 < max(roots) < 5

@@ -109,6 +109,13 @@ def wait_for_threads(name: bytes) -> None:
             return
 
 
+def descendants(pid: int) -> list[int]:
+    """Their process ids. psutil reads every process of the machine, which Linux can spare it."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    return list({int(task.split("/")[2]) for task in _tasks(str(pid))} - {pid})
+
+
 def _other_ranks() -> list[str]:
     """A step waits for them, so what holds them up holds it up."""
     if (root := launched.root_pid()) is None:

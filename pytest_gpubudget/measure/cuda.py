@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from pytest_gpubudget import locks
+from pytest_gpubudget.measure import clock
 from pytest_gpubudget.measure.nvml import Card
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
@@ -236,7 +237,7 @@ def _family(uuid: str) -> set[int]:
     found = set()
     for pid in {session, launched.root_pid() or session, *(p.pid for p in locks.takers(uuid))}:
         with suppress(psutil.Error):
-            found |= {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+            found |= {pid, *clock.descendants(pid)}
     return found
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from pytest_gpubudget.background import in_background
+from pytest_gpubudget.measure import clock
 
 _EXACT_INTERVAL_S = 0.005
 _ROUGH_INTERVAL_S = 0.1
@@ -76,8 +77,9 @@ class HostMemory:
     def _read_children(self) -> dict[int, int]:
         """Unique memory only, since a forked loader shares most of its pages with this process."""
         sizes = {}
-        for child in self._process.children(recursive=True):
+        for pid in clock.descendants(self._process.pid):
             with suppress(psutil.Error):
+                child = psutil.Process(pid)
                 try:
                     sizes[child.pid] = child.memory_full_info().uss
                 except psutil.AccessDenied:

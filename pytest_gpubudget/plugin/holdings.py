@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,6 +16,9 @@ from pytest_gpubudget.units import format_size
 if TYPE_CHECKING:
     from pytest_gpubudget.measure.tensors import Holding
     from pytest_gpubudget.storages import Block
+
+#: By fixture that is set up: how many finalizers it had, and those that are its own.
+_FINALIZERS: dict[object, tuple[int, list[object]]] = {}
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Holdings:
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         self._originals.pop(fixturedef, None)
+        _FINALIZERS.pop(fixturedef, None)
 
     def _remember(self, source: Any) -> None:
         blocks = _blocks(source)
@@ -113,7 +118,19 @@ def _blocks(source: Any) -> list[Block]:
 
     if isinstance(source, type):
         return reachable(value for cls in source.__mro__ for value in vars(cls).values())
-    return reachable([source.cached_result and source.cached_result[0], source._finalizers])
+    return reachable([source.cached_result and source.cached_result[0], _own_finalizers(source)])
+
+
+def _own_finalizers(fixturedef: Any) -> list[object]:
+    """pytest adds one whenever a dependent fixture is set up, so each is looked at only once."""
+    looked_at, own = _FINALIZERS.get(fixturedef, (0, []))
+    for finalizer in fixturedef._finalizers[looked_at:]:
+        owner = getattr(finalizer.func, "__self__", None) if type(finalizer) is partial else None
+        if not isinstance(owner, type(fixturedef)):
+            own.append(finalizer)
+    if fixturedef._finalizers:
+        _FINALIZERS[fixturedef] = len(fixturedef._finalizers), own
+    return own
 
 
 def _name(source: Any) -> str:
