@@ -7,7 +7,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_STRUCTURE = bytes.maketrans(b"{}", b"[]")
+#: As signed bytes: 1 for a bracket that opens, -1 for one that closes, and 0 for a quote.
+_SIGNS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
+_PIECE = 2**18
 _ALL_ELSE = bytes(set(range(256)) - set(b'{}[]"'))
 
 
@@ -32,32 +34,44 @@ def parse(data: bytes, limits: Limits) -> Any:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not Unicode text (byte {error.start})") from None
-    if not text.strip():
+    if not text or text.isspace():
         raise ValueError("it is empty")
-    too_deep = ValueError(f"it is nested too deeply: the limit is {limits.depth} levels")
     if is_deeper(text, limits.depth):
-        raise too_deep
+        _refuse_conflict(text)  # Its two sides may each open brackets.
+        raise ValueError(f"it is nested too deeply: the limit is {limits.depth} levels")
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates, parse_int=_whole)
     except json.JSONDecodeError as error:
-        if conflict := re.search(r"^(<{7}|={7}|>{7})", text, re.MULTILINE):
-            line = text.count("\n", 0, conflict.start()) + 1
-            raise ValueError(f"it has an unresolved merge conflict at line {line}") from None
+        _refuse_conflict(text)
         raise ValueError(
             f"it is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
         ) from None
-    except RecursionError:  # Brackets that are never closed.
-        raise too_deep from None
+
+
+def _refuse_conflict(text: str) -> None:
+    is_likely = any(marker * 7 in text for marker in "<=>")
+    if is_likely and (conflict := re.search(r"^(<{7}|={7}|>{7})", text, re.MULTILINE)):
+        line = text.count("\n", 0, conflict.start()) + 1
+        raise ValueError(f"it has an unresolved merge conflict at line {line}") from None
 
 
 def is_deeper(text: str, depth: int) -> bool:
-    """Without parsing: each round takes off the innermost brackets."""
-    data = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    data = data.translate(_STRUCTURE, _ALL_ELSE).replace(b'""', b"")
-    brackets = b"".join(data.split(b'"')[::2])
-    for _ in range(depth):
-        brackets = brackets.replace(b"[]", b"")
-    return b"[]" in brackets
+    """Without parsing: a running count of the brackets outside strings, a piece at a time."""
+    import numpy
+
+    level, in_string, escape = 0, False, ""
+    for start in range(0, len(text), _PIECE):
+        data = (escape + text[start : start + _PIECE]).encode(errors="replace")
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = "\\" if data.endswith(b"\\") else ""
+        signs = numpy.frombuffer(data.translate(_SIGNS, _ALL_ELSE), numpy.int8)
+        if signs.size:
+            inside = numpy.logical_xor.accumulate(signs == 0) ^ in_string
+            levels = level + numpy.cumsum(signs * ~inside, dtype=numpy.int32)
+            if levels.max() > depth:
+                return True
+            level, in_string = int(levels[-1]), bool(inside[-1])
+    return False
 
 
 def _whole(digits: str) -> int:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -130,6 +131,13 @@ def depth_of(value):
     return 1 + max(map(depth_of, children), default=0) if isinstance(value, dict | list) else 0
 
 
-@given(JSON, st.integers(0, 4))
-def test_depth_is_told_without_parsing(value, limit):
-    assert jsonfile.is_deeper(json.dumps(value), limit) == (depth_of(value) > limit)
+@given(JSON, st.integers(0, 4), st.sampled_from([1, 2, 3, 7, 1000]))
+def test_depth_is_told_without_parsing(value, limit, piece):
+    with mock.patch.object(jsonfile, "_PIECE", piece):
+        assert jsonfile.is_deeper(json.dumps(value), limit) == (depth_of(value) > limit)
+
+
+def test_a_conflict_that_leaves_brackets_open_is_still_called_one():
+    hunk = '<<<<<<< ours\n"a": {\n=======\n"b": {\n>>>>>>> theirs\n},\n'
+    with pytest.raises(ValueError, match="merge conflict at line 2"):
+        jsonfile.parse(("{\n" + hunk * 20).encode(), jsonfile.Limits(1, 16))
