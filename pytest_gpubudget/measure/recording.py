@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections import defaultdict
 from dataclasses import replace
 
@@ -218,8 +219,8 @@ def _highest(old: Peaks, new: Peaks) -> Peaks:
 
 
 def _cpu_s() -> float:
-    times = psutil.Process().cpu_times()
-    return float(times.user + times.system + times.children_user + times.children_system)
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
 
 
 def _io_wait_s() -> float | None:

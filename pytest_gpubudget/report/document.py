@@ -7,7 +7,7 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -41,10 +41,10 @@ def build_record(
         {
             "metric": settings.metric,
             "budget_bytes": settings.budget_bytes,
-            "settings": asdict(replace(settings, gpu=None)),
+            "settings": _fields(replace(settings, gpu=None)),
             "training_time_s": sum(measurement.total_s for measurement in measurements),
             "measurements": [describe(m, environment, is_detailed) for m in measurements],
-            "checks": [asdict(check) for check in judgement.checks],
+            "checks": [_fields(check) for check in judgement.checks],
             "not_checked": judgement.not_checked,
             "warnings": judgement.warnings,
             "comparisons": [_comparison(comparison) for comparison in comparisons],
@@ -61,7 +61,7 @@ def describe(
     measurement: Measurement, environment: Mapping[str, Any], is_detailed: bool
 ) -> dict[str, Any]:
     run, memory, profile = measurement.run, measurement.memory, measurement.profile
-    figures = asdict(replace(measurement, steps=(), times_s=(), losses=()))
+    figures = _fields(replace(measurement, steps=(), times_s=(), losses=()))
     del figures["steps"]
     figures["memory"]["efficiency"] = memory.efficiency
     if not is_detailed and profile is not None:
@@ -80,14 +80,14 @@ def describe(
     peak = memory.peak_reserved_bytes or memory.peak_allocated_bytes
     capacity = environment["gpu_memory_bytes"] or environment["host_memory_bytes"]
     return figures | {
-        **{name: found and asdict(found) for name, found in findings.items()},
+        **{name: found and _fields(found) for name, found in findings.items()},
         "times_s": measurement.times_s,
         "losses": measurement.losses,
         "step_ms": run.step_s * 1e3 if run else None,
         "step_includes_tracking": run.overhead_s > 0 if run else None,
         "items_per_s": measurement.items_per_s,
         "slowest_section": measurement.slowest_section,
-        "bottlenecks": [asdict(bottleneck) for bottleneck in slow],
+        "bottlenecks": [_fields(bottleneck) for bottleneck in slow],
         "utilisation": {
             "cpu": measurement.host.cpu_percent,
             "gpu": measurement.gpu.utilization_percent if measurement.gpu else None,
@@ -99,7 +99,7 @@ def describe(
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:
     names = ("baseline", "fastest", "leanest", "most_stable")
-    variants = [asdict(variant) for variant in comparison.variants.values()]
+    variants = [_fields(variant) for variant in comparison.variants.values()]
     return {name: getattr(comparison, name) for name in names} | {"variants": variants}
 
 
@@ -164,13 +164,25 @@ def render(document: Mapping[str, Any]) -> str:
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
+def _fields(value: Any) -> Any:
+    """As dataclasses.asdict, without its deep copy of each number, which every test pays for."""
+    if names := getattr(value, "__dataclass_fields__", None):
+        return {name: _fields(getattr(value, name)) for name in names}
+    if isinstance(value, dict):
+        return {key: _fields(item) for key, item in value.items()}
+    return tuple(map(_fields, value)) if isinstance(value, list | tuple) else value
+
+
 def _plain(value: Any, depth: int = 0) -> Any:
     """Anything at all, as strict JSON: what has no such form becomes its text."""
-    if value is None or isinstance(value, bool):
+    kind = type(value)  # The usual ones first, as the abstract classes are slow to ask.
+    if value is None or kind in (bool, int) or (kind is float and math.isfinite(value)):
         return value
-    if isinstance(value, numbers.Integral):
+    if kind is str and value.isascii() and depth < _MAX_DEPTH:
+        return value
+    if kind not in (dict, list, tuple) and isinstance(value, numbers.Integral):
         return int(value)
-    if isinstance(value, numbers.Real):
+    if kind not in (dict, list, tuple) and isinstance(value, numbers.Real):
         return float(value) if math.isfinite(value) else str(float(value))
     if depth >= _MAX_DEPTH:
         return "..."

@@ -9,7 +9,7 @@ from pytest_gpubudget.units import counted, format_change, format_duration
 from pytest_gpubudget.verdict import timing
 from pytest_gpubudget.verdict.against import Against
 
-#: Too few runs for the t-test fail only from this change, which no noise has come near.
+#: Too few runs for the t-test fail only from this change; docs/history.md has the noise.
 BEYOND_DOUBT = 1.0
 
 
