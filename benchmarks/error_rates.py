@@ -1,6 +1,6 @@
 """False alarms, catches and inconclusive checks of the timing gate, beside two peers.
 
-    python benchmarks/error_rates.py stored      # about an hour on two cores; --rounds 0 for the cost
+    python benchmarks/error_rates.py stored      # about an hour; --rounds 0 for the cost alone
     python benchmarks/error_rates.py revision    # about 30 minutes
 
 Every figure comes from the real command in fresh processes, and only `time` checks count.

@@ -23,6 +23,12 @@ while os.getppid() == parent:
         sum(range(20_000))
     time.sleep(random.uniform(0.05, 0.6))
 """
+_PEAK = """
+import pathlib, resource
+
+def pytest_unconfigure():
+    pathlib.Path("peak").write_text(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+"""
 
 
 def run_pytest(directory, *args, **environ):
@@ -46,6 +52,15 @@ def run_gate(directory, scratch, *args, **environ):
     path.unlink(missing_ok=True)
     status, seconds = run_pytest(directory, f"--gpu-budget-report={path}", *args, **environ)
     return json.loads(path.read_text()) | {"status": status, "seconds": seconds}
+
+
+def record_peak(suite):
+    """Has each run in this folder leave its peak of resident memory for `peak_mib`."""
+    (suite / "conftest.py").write_text(_PEAK)
+
+
+def peak_mib(suite):
+    return int((suite / "peak").read_text()) / 1024
 
 
 def checks_of(report, kind):

@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from harness import run_gate
+from harness import peak_mib, record_peak, run_gate
 
 TEST = """
 import os, pytest, torch
@@ -18,12 +18,6 @@ def test_it(profiler):
     for _ in profiler.steps(range(int(os.environ["STEPS"]))):
         weight.sin()
 """
-CONFTEST = """
-import pathlib, resource
-
-def pytest_unconfigure():
-    pathlib.Path("peak").write_text(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
-"""
 
 
 def main():
@@ -31,11 +25,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         suite, peaks_mib = Path(folder), []
         (suite / "test_it.py").write_text(TEST)
-        (suite / "conftest.py").write_text(CONFTEST)
+        record_peak(suite)
         for steps in (10, 100_000):
             report = run_gate(suite, suite, "--gpu-budget", STEPS=steps)
             assert report["status"] == 0 and not report["tests"][0]["warnings"]
-            peaks_mib.append(int((suite / "peak").read_text()) / 1024)
+            peaks_mib.append(peak_mib(suite))
             print(f"{steps:,} steps: {peaks_mib[-1]:.1f} MiB, {report['seconds']:.0f} s")
     print(f"100,000 steps add {peaks_mib[1] - peaks_mib[0]:.1f} MiB")
 
