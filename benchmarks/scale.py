@@ -1,6 +1,6 @@
 """The plugin's time and memory for each test, from 200 to 2,000 tests.
 
-    python benchmarks/scale.py    # about ten minutes
+    python benchmarks/scale.py    # about 14 minutes
 
 The tests do next to nothing. A cost is that of a measuring run less that of a plain one, and
 less the same difference for a single test, which is the start-up.
