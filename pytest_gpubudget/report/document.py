@@ -61,7 +61,7 @@ def describe(
     measurement: Measurement, environment: Mapping[str, Any], is_detailed: bool
 ) -> dict[str, Any]:
     run, memory, profile = measurement.run, measurement.memory, measurement.profile
-    figures = _fields(replace(measurement, steps=(), times_s=(), losses=()))
+    figures: dict[str, Any] = _fields(replace(measurement, steps=(), times_s=(), losses=()))
     del figures["steps"]
     figures["memory"]["efficiency"] = memory.efficiency
     if not is_detailed and profile is not None:
