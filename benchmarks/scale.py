@@ -1,9 +1,10 @@
 """The plugin's time and memory for each test, from 200 to 2,000 tests.
 
-    python benchmarks/scale.py    # about 14 minutes
+    python benchmarks/scale.py    # 8 to 14 minutes
 
 The tests do next to nothing. A cost is that of a measuring run less that of a plain one, and
-less the same difference for a single test, which is the start-up.
+less the same difference for a single test, which is the start-up. The clock runs from when torch
+has been imported, which takes seconds that vary, until the reports have been written.
 """
 
 import os
@@ -16,7 +17,10 @@ from harness import peak_mib, record_peak, run_pytest
 from tabulate import tabulate
 
 TESTS = """
-import os, pytest, torch
+import atexit, os, pathlib, time, pytest, torch, torch._dynamo
+
+began = time.perf_counter()
+atexit.register(lambda: pathlib.Path("seconds").write_text(str(time.perf_counter() - began)))
 
 each = pytest.mark.parametrize("n", range(int(os.environ["TESTS"])))
 
@@ -40,9 +44,9 @@ COUNTS, ROUNDS = (1, 200, 2000), 3
 
 def run(suite, test, count, args):
     chosen = ("-p", "pytest_gpubudget.plugin", f"test_it.py::{test}")
-    status, seconds = run_pytest(suite, *chosen, *args, TESTS=count)
+    status, _ = run_pytest(suite, *chosen, *args, TESTS=count)
     assert status == 0
-    return seconds, peak_mib(suite)
+    return float((suite / "seconds").read_text()), peak_mib(suite)
 
 
 def added(suite, test, count):
