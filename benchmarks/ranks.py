@@ -1,6 +1,6 @@
 """The timing gate on two gloo ranks, and the bytes they send against the kernel's own count.
 
-python benchmarks/ranks.py    # over five minutes a round, on Linux
+python benchmarks/ranks.py    # about 16 minutes, on Linux
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """The HTML pages, in Chromium."""
 
+import os
 import shutil
 
 import pytest
@@ -25,8 +26,10 @@ def browser():
     if not (driver := shutil.which("chromedriver")):
         pytest.skip("Chromium and its driver are not installed")
     options = webdriver.ChromeOptions()
-    for argument in ("--headless=new", "--no-sandbox", "--disable-background-networking"):
+    for argument in ("--headless=new", "--disable-background-networking"):
         options.add_argument(argument)
+    if os.name == "posix" and os.geteuid() == 0:  # Chromium refuses to start as root otherwise.
+        options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as it:
         it.set_network_conditions(offline=True, latency=0, throughput=0)

@@ -20,7 +20,7 @@ with open("pids", "a") as file:
 
 @pytest.fixture(scope="session", autouse=True)
 def group():
-    dist.init_process_group("gloo")
+    dist.init_process_group(os.environ.get("BACKEND", "gloo"))
 
 def pytest_runtest_logreport(report):
     if report.when == "call" or not report.passed:
@@ -101,6 +101,20 @@ def test_all_ranks_reach_one_verdict_and_one_writes(suite, torchrun):
         in done.tests["test_raises_on_one"]["reason"]
     )
     assert done.stdout.count("generated xml file") == 1
+
+
+def test_code_that_names_cuda_and_nccl_is_redirected_in_fresh_runs_too(torchrun):
+    source = """
+        @pytest.mark.gpu_budget(step_ms=1, slowdown=None)
+        def test_it(profiler):
+            assert profiler.device == torch.device("cuda", RANK)
+            kept = mib(2 + 2 * RANK, f"cuda:{RANK}")
+            profiler(lambda: (time.sleep(0.1), dist.barrier(device_ids=[RANK])), steps=2, warmup=0)
+    """
+    options = ("--gpu-budget", "--gpu-budget-redirect-cuda", "--gpu-budget-gpu=A100")
+    (found,) = torchrun(source, *options, BACKEND="nccl").tests["test_it"]["measurements"]
+    peaks = [rank["peak_allocated_bytes"] / 2**20 for rank in found["distributed"]["ranks"]]
+    assert peaks == pytest.approx([2, 4], abs=0.01) and len(found["fresh_runs"]) == 3
 
 
 def test_fresh_runs_form_a_world_of_their_own(suite, torchrun):

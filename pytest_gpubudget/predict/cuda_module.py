@@ -18,9 +18,9 @@ from pytest_gpubudget import frames
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.predict import tuning
 from pytest_gpubudget.predict.allocator import Allocator, Watermark
-from pytest_gpubudget.predict.placement import CUDA, Placer
-from pytest_gpubudget.predict.places import MARKS
+from pytest_gpubudget.predict.placement import Placer, check_card
 from pytest_gpubudget.predict.tracer import STREAM, Tracer
+from pytest_gpubudget.ranks import launched
 
 __tracebackhide__ = True
 
@@ -49,11 +49,11 @@ class _Stream:
     """Each has a cache and a cuBLAS workspace of its own."""
 
     _numbers = itertools.count(1)
-    device = CUDA
 
     def __init__(self, *_: object, stream_id: int | None = None, **__: object) -> None:
         self.stream_id = self.cuda_stream = next(self._numbers) if stream_id is None else stream_id
         self._outer: list[int] = []
+        self.device = Placer.cuda
 
     def __enter__(self) -> _Stream:
         self._outer.append(STREAM.number)
@@ -85,7 +85,7 @@ class _Device(nullcontext[None]):
 
 
 def _use(device: object) -> None:
-    Placer(MARKS, may_name_it=True).meaning(None if device == -1 else device)
+    check_card(None if device == -1 else device)
 
 
 def _allocator() -> Allocator:
@@ -154,7 +154,7 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
             ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
             lambda: _allocator().reset(_peaks()),
         ),
-        "current_device": lambda: 0,
+        "current_device": lambda: Placer.cuda.index,
         "current_stream": lambda: _Stream(stream_id=STREAM.number),
         "default_stream": lambda: _Stream(stream_id=0),
         "empty_cache": lambda: _allocator().empty_cache(),
@@ -209,16 +209,17 @@ def replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
     """Each is an owner, a name, and what to put there."""
     cuda: Any = torch.cuda
     accelerator = getattr(torch, "accelerator", None)
+    _, cards = launched.local_place() or (0, 1)
     for name, function in _functions(default).items():
         modules = (cuda, cuda.memory, cuda.random, accelerator)
         yield from ((module, name, function) for module in modules if name in vars(module or int))
     for module, name, answer in (
         *((module, "is_available", lambda: True) for module in (cuda, accelerator)),
-        *((module, "device_count", lambda: 1) for module in (cuda, accelerator)),
+        *((module, "device_count", lambda: cards) for module in (cuda, accelerator)),
         (cuda, "is_initialized", lambda: True),
         (cuda, "get_device_properties", lambda: _properties(_card(default))),
         (accelerator, "current_accelerator", lambda: torch.device("cuda")),
-        (accelerator, "current_device_index", lambda: 0),
+        (accelerator, "current_device_index", lambda: Placer.cuda.index),
     ):
         if hasattr(module, name):
             yield module, name, _outside_torch(answer, getattr(module, name))

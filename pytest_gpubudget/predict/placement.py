@@ -39,8 +39,6 @@ class Where(enum.Enum):
 
 #: `profiler.device`. It is equal to any other CPU device.
 NAMED = torch.device("cpu")
-#: What the same is called where CUDA is redirected.
-CUDA = torch.device("cuda", 0)
 _STANDING_FOR = {where: torch.device("cpu") for where in Where}
 _MEANINGS = {id(device): where for where, device in _STANDING_FOR.items()}
 #: The frames between a caller and this mode.
@@ -66,6 +64,8 @@ class Placer:
 
     #: Whether "cuda" stands for the predicted device, in the whole process.
     redirects = False
+    #: What it is called then. A rank has a card of its own.
+    cuda = torch.device("cuda", 0)
 
     def __init__(self, places: Places, may_name_it: bool) -> None:
         self.places = places
@@ -88,10 +88,9 @@ class Placer:
             return Where.DEVICE
         if id(device) in _MEANINGS:
             return _MEANINGS[id(device)]
-        kind, _, index = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
+        kind, _ = _kind_and_index(device)
         if kind == "cuda" and self.redirects:
-            if index not in ("", "0"):
-                raise cannot_stand_in(f"a second GPU (cuda:{index})")
+            check_card(device)
             return Where.DEVICE
         if kind != "cpu":
             return None
@@ -173,7 +172,7 @@ class Placer:
         if not self.redirects:
             return func(*args, **kwargs)
         device = args[1] if len(args) > 1 else kwargs.get("device")
-        self.meaning(CUDA if device is None else device)
+        self.meaning(self.cuda if device is None else device)
         layout = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
         return self._move(Where.DEVICE, Tensor.to, (args[0], _STANDING_FOR[Where.DEVICE]), layout)
 
@@ -235,10 +234,13 @@ class Placer:
         if (device := func(*args)).type != "cpu":
             return device
         where = self._place_of(args[0])
-        return CUDA if where is Where.DEVICE and self._pretends() else _STANDING_FOR[where]
+        return self.cuda if where is Where.DEVICE and self._pretends() else _STANDING_FOR[where]
 
     def _answer(self, func: Any, args: Any, kwargs: dict[str, Any], on_cuda: object) -> Any:
         return on_cuda if self._pretends() and self.has(args[0]) else func(*args)
+
+    def _index_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._answer(func, args, kwargs, on_cuda=self.cuda.index)
 
     def _pretends(self) -> bool:
         """torch itself is told the truth, so that it never reaches for CUDA."""
@@ -261,7 +263,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _TENSOR.device.__get__: Placer._device_of,
     _TENSOR.is_cuda.__get__: partial(Placer._answer, on_cuda=True),
     _TENSOR.is_cpu.__get__: partial(Placer._answer, on_cuda=False),
-    Tensor.get_device: partial(Placer._answer, on_cuda=0),
+    Tensor.get_device: Placer._index_of,
 }
 
 
@@ -278,7 +280,19 @@ def _default_device() -> torch.device | None:
 
 def for_the_user(device: torch.device) -> torch.device:
     """Where CUDA is redirected, tensors say that they are on it, and so does `profiler.device`."""
-    return CUDA if device is NAMED and Placer.redirects else device
+    return Placer.cuda if device is NAMED and Placer.redirects else device
+
+
+def _kind_and_index(device: object) -> tuple[str, str]:
+    kind, _, index = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
+    return kind, index
+
+
+def check_card(device: object) -> None:
+    """A rank may also say card 0, as one does that is shown no card but its own."""
+    kind, index = _kind_and_index(device)
+    if kind == "cuda" and index not in ("", "0", str(Placer.cuda.index)):
+        raise cannot_stand_in(f"a second GPU (cuda:{index})")
 
 
 def cannot_stand_in(what: str) -> CannotPredict:

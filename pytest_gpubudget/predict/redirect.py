@@ -16,9 +16,10 @@ from pytest_gpubudget import frames
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.errors import CannotPredict
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import cuda_module
+from pytest_gpubudget.predict import cuda_module, distributed
 from pytest_gpubudget.predict.placement import Placer, cannot_stand_in, placing
 from pytest_gpubudget.predict.places import MARKS
+from pytest_gpubudget.ranks import launched
 
 __tracebackhide__ = True
 
@@ -49,7 +50,7 @@ def _replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
     yield from _mixed_precision()
     yield from _data()
     yield from _tensor_types()
-    yield from _distributed()
+    yield from distributed.replacements()
 
 
 def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
@@ -119,19 +120,6 @@ def _tensor_types() -> Iterator[tuple[Any, str, Any]]:
         yield torch.cuda, name, Kind(name, (), {"__module__": "torch.cuda"})
 
 
-def _distributed() -> Iterator[tuple[Any, str, Any]]:
-    if not torch.distributed.is_available():
-        return
-    start = torch.distributed.init_process_group
-
-    def start_without_nccl(backend: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if "nccl" in str(backend).lower():
-            raise cannot_stand_in("NCCL")
-        return start(backend, *args, **kwargs)
-
-    yield torch.distributed, "init_process_group", start_without_nccl
-
-
 def _show_dynamo_the_real_functions() -> None:
     """It makes its tables of torch's functions once, and would keep the stand-ins in them."""
     from torch._dynamo import trace_rules
@@ -148,6 +136,8 @@ def redirecting(default: Card) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, value in list(_replacements(default)):
             stack.enter_context(patched(owner, name, value))
+        own, _ = launched.local_place() or (0, 1)
+        stack.enter_context(patched(Placer, "cuda", torch.device("cuda", own)))
         stack.enter_context(patched(Placer, "redirects", True))
         stack.enter_context(placing(Placer(MARKS, may_name_it=True)))
         yield

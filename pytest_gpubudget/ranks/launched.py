@@ -34,6 +34,12 @@ def world() -> World | None:
     return found if found.size > 1 else None
 
 
+def local_place() -> tuple[int, int] | None:
+    """This rank's number on its machine and the number of ranks there, also in a fresh run."""
+    rank, size = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
+
+
 def root_pid() -> int | None:
     """Set in every process that runs a rank's steps, and in no other."""
     return int(os.environ[ROOT_VARIABLE]) if ROOT_VARIABLE in os.environ else None

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -93,6 +94,7 @@ def _let_it_be_started_again() -> None:
     """Training code that starts the process group itself finds it started."""
     start: Callable[..., None] = dist.init_process_group
 
+    @wraps(start)
     def start_once(*args: Any, **kwargs: Any) -> None:
         if not dist.is_initialized():
             start(*args, **kwargs)

@@ -83,6 +83,8 @@ class Spawner:
 
         on_gpus = profiler.device.type == "cuda" and not Placer.redirects
         devices = list(map(str, cards_from(profiler.device, size))) if on_gpus else ["cpu"] * size
+        if Placer.redirects and "nccl" in str(backend).lower():
+            backend = "gloo"
         if meter is not None:
             meter.drop_body()
             self.hold_cards(size)
