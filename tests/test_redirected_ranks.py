@@ -35,10 +35,8 @@ def train(kind, says_cuda, rank, device):
 
 def test_each_rank_is_predicted_as_if_it_had_named_the_device(predicting):
     source = """
-        @pytest.mark.parametrize("kind", ["ddp", "fsdp", "fully_shard"])
+        @pytest.mark.parametrize("kind", ["ddp", "fsdp", *{"fully_shard"} & set(dir(fsdp))])
         def test_it(profiler, kind):
-            if not hasattr(fsdp, "fully_shard") and kind != "ddp":
-                pytest.skip("this torch cannot shard on a CPU")
             says_cuda = bool(knob("CUDA", 0))
             profiler.spawn(train, kind, says_cuda, backend="nccl" if says_cuda else None)
     """

@@ -1,6 +1,7 @@
 """profiler.spawn, with real gloo processes on loopback."""
 
 import functools
+import json
 import os
 import subprocess
 import sys
@@ -69,28 +70,33 @@ def survivors(suite):
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_ddp_and_fsdp_have_the_memory_and_traffic_that_their_sizes_give(ranks):
-    ranks.write("""
-        @pytest.mark.parametrize("kind", ["ddp", "fsdp", "fully_shard"])
-        def test_it(profiler, kind):
-            note = profiler.spawn(build, kind, world_size=2, steps=8, warmup=2, items=1)
+# 4 MiB of weights. All of them go once for DDP; half go twice out and once back for FSDP.
+@pytest.mark.parametrize(
+    ("kind", "sent", "least", "most"),
+    [("ddp", 4, 20, 24), ("fsdp", 6, 8, 12), ("fully_shard", 6, 8, 12)],
+)
+def test_ranks_have_the_memory_and_traffic_that_their_sizes_give(ranks, kind, sent, least, most):
+    if kind == "fully_shard" and not hasattr(pytest.importorskip("torch.distributed.fsdp"), kind):
+        pytest.skip("this torch is too old for that")
+    ranks.write(f"""
+        def test_it(profiler):
+            note = profiler.spawn(build, "{kind}", world_size=2, steps=8, warmup=2, items=1)
             assert len(note.ranks) == 2 and len(note.losses) == 10
     """)
-    result = ranks.check()
-    result.assert_outcomes(passed=3)
-    # 4 MiB of weights. All of them go once for DDP; half go twice out and once back for FSDP.
-    for kind, sent, least, most in (
-        ("ddp", 4, 20, 24),
-        ("fsdp", 6, 8, 12),
-        ("fully_shard", 6, 8, 12),
-    ):
-        (measurement,) = result.tests[f"test_it[{kind}]"].measurements
-        found = measurement["distributed"]
-        assert [rank["communication"]["bytes_sent"] / MIB for rank in found["ranks"]] == [sent] * 2
-        assert all(least < rank["peak_allocated_bytes"] / MIB < most for rank in found["ranks"])
-        assert len({s["peak_bytes"] for rank in found["ranks"] for s in rank["series"][2:]}) == 1
-        assert 0 < found["collective_share"] < 1 and found["scaling_source"] == "predicted"
-        assert measurement["items_per_s"] == pytest.approx(2e3 / measurement["step_ms"])
+    result = ranks.check("--gpu-budget-report=chrome:trace.json")
+    result.assert_outcomes(passed=1)
+    (measurement,) = result.tests["test_it"].measurements
+    found = measurement["distributed"]
+    assert [rank["communication"]["bytes_sent"] / MIB for rank in found["ranks"]] == [sent] * 2
+    assert all(least < rank["peak_allocated_bytes"] / MIB < most for rank in found["ranks"])
+    assert len({s["peak_bytes"] for rank in found["ranks"] for s in rank["series"][2:]}) == 1
+    assert 0 < found["collective_share"] < 1 and found["scaling_source"] == "predicted"
+    assert measurement["items_per_s"] == pytest.approx(2e3 / measurement["step_ms"])
+
+    events = json.loads((ranks.path / "trace.json").read_text())["traceEvents"]
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    assert list(names.values()) == [f"test_it.py::test_it (rank {rank})" for rank in (0, 1)]
+    assert {e["pid"] for e in events if e.get("cat") == "collectives"} == names.keys()
 
 
 def test_the_worst_rank_has_the_budget_and_the_late_one_is_named(ranks):

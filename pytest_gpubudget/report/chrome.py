@@ -24,7 +24,7 @@ def render(document: Json) -> str:
         for measurement in test["measurements"]:
             label = one_line(label_of(test, measurement["name"]))
             ranks = measurement["distributed"]["ranks"] if measurement["distributed"] else []
-            parts = {f"{label}, rank {rank['rank']}": rank for rank in ranks} or {
+            parts = {f"{label} (rank {rank['rank']})": rank for rank in ranks} or {
                 label: measurement
             }
             # Each measurement begins at zero, and its ranks keep their distance.
@@ -53,6 +53,7 @@ def _events(part: Json, measurement: Json, offset_s: float) -> Iterator[Event]:
                 times = {"ts": at(span.start_s), "dur": at(span.end_s) - at(span.start_s)}
                 yield {"ph": "X", "tid": tid, "cat": track, "name": one_line(span.name), **times}
 
+    # The kind comes first in a counter's name, as Perfetto cuts out the middle.
     kind, steps = figures.kind_of(measurement), [span for span in spans if span.track == "steps"]
     done = 0
     for sample in part["series"] if steps and part["trace"] else ():
@@ -60,11 +61,11 @@ def _events(part: Json, measurement: Json, offset_s: float) -> Iterator[Event]:
             break
         first, last = steps[done], steps[min(sample["step"], len(steps)) - 1]
         counters = [
-            (f"MiB at the end of the step, {kind}", last.end_s, {"live": sample["live_bytes"]})
+            (f"{kind}: MiB at the end of the step", last.end_s, {"live": sample["live_bytes"]})
         ]
         if sample["categories"]:
             sizes: dict[str, Any] = {name: sample["categories"].get(name, 0) for name in CATEGORIES}
-            counters.append((f"MiB at the peak of the step, {kind}", first.start_s, sizes))
+            counters.append((f"{kind}: MiB at the peak of the step", first.start_s, sizes))
         for name, seconds, values in counters:
             in_mib = {key: size / MIB for key, size in values.items()}
             yield {"ph": "C", "name": one_line(name), "ts": at(seconds), "args": in_mib}
