@@ -75,7 +75,8 @@ def test_the_trace_has_phases_and_sections_inside_their_steps(run):
     )
     assert [name for name in phases if name != "optimizer"] == ["data", "forward", "backward"]
     assert phases[-1] == "optimizer" and sections == ["outer", "outer/inner"]
-    peaks = [sum(e["args"].values()) for e in events if "peak of the step, predicted" in e["name"]]
+    counter = "predicted for A100-40GB: MiB at the peak of the step"
+    peaks = [sum(e["args"].values()) for e in events if e["name"] == counter]
     assert len(peaks) == 4 and max(peaks) == pytest.approx(run.first.peak)
 
 
