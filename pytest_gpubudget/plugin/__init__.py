@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from pytest_gpubudget.plugin import marker, options
-from pytest_gpubudget.ranks import launched
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +47,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         from pytest_gpubudget.plugin.worker import Worker
 
         config.pluginmanager.register(Worker(config), _OBSERVER)
-    elif (world := launched.world()) is not None:
+    elif (world := options.world()) is not None:
+        from pytest_gpubudget.ranks import launched
+
         os.environ[launched.OWNER_VARIABLE] = str(os.getpid())
         if options.is_measuring(config):
             os.environ[launched.ROOT_VARIABLE] = str(os.getppid())
@@ -66,7 +67,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     options.validate(config)
     marker.ini_defaults(config)
-    world = launched.world()
+    world = options.world()
     if options.is_measuring(config) and world is not None:
         from pytest_gpubudget.plugin.torchrun import RankJudge
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpubudget.ranks import launched
-
 if TYPE_CHECKING:
     import torch
 
+    from pytest_gpubudget.ranks.launched import World
     from pytest_gpubudget.ranks.spawner import Spawner
     from pytest_gpubudget.runs.revision import Revision
 
@@ -185,6 +184,15 @@ def timeout_s(config: pytest.Config) -> float | None:
     return float(seconds)
 
 
+def world() -> World | None:
+    """Asked at every start, so it imports nothing unless torchrun has set its variables."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    from pytest_gpubudget.ranks import launched
+
+    return launched.world()
+
+
 def device_name(config: pytest.Config) -> str:
     return str(value_of(config, "gpubudget_device")).strip().lower()
 
@@ -196,7 +204,7 @@ def device(config: pytest.Config) -> torch.device:
 
     try:
         found = resolve_device(value_of(config, "gpubudget_device"))
-        if found.type == "cuda" and ":" not in device_name(config) and (rank := launched.world()):
+        if found.type == "cuda" and ":" not in device_name(config) and (rank := world()):
             return cards_from(found, rank.local_rank + 1)[-1]
         return found
     except SettingError as error:
