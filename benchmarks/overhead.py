@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -27,24 +29,26 @@ from trading.workloads import WORKLOADS
 
 CPU = Profiler("cpu").device
 
-# Whole pytest sessions with and without the plugin, in turns. Each is a fork of one process that
+# Whole pytest sessions with and without the wheel, in turns. Each is a fork of one process that
 # has imported only pytest, which keeps the interpreter's own start out of the noise.
 START_UP = """
 import os, random, statistics, sys, time, pytest
 
-def session(args):
+def session(packages):
     began = time.perf_counter()
     if os.fork() == 0:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = pytest.main(args)
+        sys.path.append(os.path.abspath(packages))
+        status = pytest.main(["test_it.py"])
+        status = status or ("pytest_gpubudget" in sys.modules) != (packages == "with")
         os._exit(status or any(name in sys.modules for name in ("torch", "scipy")))
     assert os.wait()[1] == 0, "the session failed, or imported torch or scipy"
     return time.perf_counter() - began
 
-sides, extra_ms = [[], ["-p", "pytest_gpubudget.plugin"]], []
+sides, extra_ms = ["with", "without"], []
 for _ in range(150):
-    took = {bool(args): session(args) for args in random.sample(sides, 2)}
-    extra_ms.append(1e3 * (took[True] - took[False]))
+    took = {packages: session(packages) for packages in random.sample(sides, 2)}
+    extra_ms.append(1e3 * (took["with"] - took["without"]))
 extra_ms.sort()
 print(f"Unused: +{statistics.median(extra_ms):.1f} ms", end=" ")
 print(f"(95% interval {extra_ms[62]:.1f} to {extra_ms[87]:.1f}), without torch or scipy")
@@ -54,8 +58,15 @@ print(f"(95% interval {extra_ms[62]:.1f} to {extra_ms[87]:.1f}), without torch o
 def start_up():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text("def test_it(): pass")
-        environ = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        subprocess.run([sys.executable, "-c", START_UP], cwd=folder, env=environ, check=True)
+        run = partial(subprocess.run, cwd=folder, check=True)
+        # Installed as for a user: loading it with -p would add a search of all packages.
+        python = Path(folder, "venv/bin/python")
+        run([sys.executable, "-m", "venv", "venv"])
+        install = [python, "-m", "pip", "install", "-q", "--disable-pip-version-check"]
+        run([*install, f"pytest=={version('pytest')}"])
+        run([*install, "--no-deps", "--target=with", ROOT])
+        Path(folder, "without").mkdir()
+        run([python, "-c", START_UP], env={})
 
 
 def seconds(step):
