@@ -1,8 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA_VENV ?= .venv-cuda
+CUDA_BIN := $(CUDA_VENV)/bin
 
-.PHONY: demo demo-huggingface test lint baselines
+PYTEST_FLAGS := -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=function
+PREDICTION_TESTS := $(wildcard $(addprefix tests/test_,allocator.py fake.py predict*.py redirect*.py))
+
+.PHONY: demo demo-huggingface test test-cuda lint baselines
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python -m pytest examples --ignore=examples/huggingface --gpu-budget
@@ -11,7 +16,13 @@ demo-huggingface: $(VENV)/.installed-huggingface
 	$(BIN)/python -m pytest examples/huggingface --gpu-budget
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest tests -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=function
+	$(BIN)/python -m pytest tests $(PYTEST_FLAGS)
+
+# The virtual GPU is built first, so that a failure to build it is an error and not a skip.
+test-cuda: $(CUDA_VENV)/.installed
+	$(CUDA_BIN)/python -m tests.virtual_gpu
+	$(CUDA_BIN)/python -m pytest tests/cuda $(PYTEST_FLAGS)
+	CUDA_VISIBLE_DEVICES= $(CUDA_BIN)/python -m pytest $(PREDICTION_TESTS) $(PYTEST_FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -27,4 +38,12 @@ $(BIN)/python:
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+$(CUDA_BIN)/python:
+	$(PYTHON) -m venv $(CUDA_VENV)
+
+$(CUDA_VENV)/.installed: pyproject.toml constraints-cuda.txt | $(CUDA_BIN)/python
+	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt \
+		--editable ".[dev]" torchvision
 	touch $@

@@ -5,6 +5,9 @@ import pytest
 # The plugin is named too, so that a checkout works before it is installed.
 pytest_plugins = ["pytester", "pytest_gpubudget.plugin"]
 
+# These run only when they are named, as `make test-cuda` does.
+collect_ignore = ["tests/cuda"]
+
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("cuda"):

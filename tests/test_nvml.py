@@ -1,4 +1,4 @@
-"""The real pynvml binding against a stand-in driver library, a process for each scenario."""
+"""The real pynvml binding against the virtual GPU's NVML, a process for each scenario."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pynvml
 import pytest
-from nvml_standin import LIBRARY_NAME, MIB, NOT_AVAILABLE, SELF, Gpu, build, environment, scenario
+from virtual_gpu import MIB, NOT_AVAILABLE, NVML_LIBRARY, SELF, Gpu, Machine
 
 from pytest_gpubudget.model import GpuStatus
 
@@ -55,8 +55,12 @@ def show(status):
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("nvml"))
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("nvml")
+
+
+def environment(folder, *cards, driver=580, **knobs):
+    return Machine.create(folder, cards, **knobs).environment(cuda=False, driver=driver)
 
 
 def run(code, variables):
@@ -78,8 +82,8 @@ def run(code, variables):
     return statuses
 
 
-def read(library, card=CARD, *, uuid=UUID, family=(), errors=None, visible=None):
-    variables = environment(library, NEIGHBOUR, card, errors=errors)
+def read(folder, card=CARD, *, uuid=UUID, family=(), visible=None, **knobs):
+    variables = environment(folder, NEIGHBOUR, card, **knobs)
     if visible is not None:
         variables["CUDA_VISIBLE_DEVICES"] = visible
     code = f"card = Card({uuid!r}); show(card.status({family!r})); card.close()"
@@ -96,8 +100,8 @@ def assert_missing(status, names, because):
     assert all(because in reason for reason in status.unavailable.values()), status.unavailable
 
 
-def test_every_figure(library):
-    assert read(library) == GpuStatus(
+def test_every_figure(folder):
+    assert read(folder) == GpuStatus(
         process_bytes=5000 * MIB,
         used_bytes=9000 * MIB,
         total_bytes=81920 * MIB,
@@ -115,52 +119,52 @@ def test_imports_neither_torch_nor_pytest():
 
 
 @pytest.mark.parametrize("visible", ["1", "1,0", "0,1", CARD.uuid])
-def test_the_uuid_picks_the_card_whatever_the_order(library, visible):
-    assert read(library, visible=visible).process_bytes == 5000 * MIB
-    assert read(library, uuid=NEIGHBOUR.uuid, visible=visible).process_bytes == 1 * MIB
+def test_the_uuid_picks_the_card_whatever_the_order(folder, visible):
+    assert read(folder, visible=visible).process_bytes == 5000 * MIB
+    assert read(folder, uuid=NEIGHBOUR.uuid, visible=visible).process_bytes == 1 * MIB
 
 
 @pytest.mark.parametrize("uuid", ["dddddddd-0000-0000-0000-000000000009", "", "1"])
-def test_an_unknown_uuid_reads_no_other_card(library, uuid):
-    assert_missing(read(library, uuid=uuid), FIGURES, f"no GPU with the UUID {uuid!r}")
+def test_an_unknown_uuid_reads_no_other_card(folder, uuid):
+    assert_missing(read(folder, uuid=uuid), FIGURES, f"no GPU with the UUID {uuid!r}")
 
 
-def test_each_status_is_read_afresh(library):
-    grown = scenario(replace(CARD, processes={SELF: 6000 * MIB}))
-    lost = scenario(CARD, errors={"*": pynvml.NVML_ERROR_GPU_IS_LOST})
+def test_each_status_is_read_afresh(folder):
+    grown = {"processes": {SELF: 6000 * MIB}}
+    lost = {"errors": {"*": pynvml.NVML_ERROR_GPU_IS_LOST}}
     first, second, third = run(
-        f"card = Card({UUID!r})\n"
+        f"import virtual_gpu; card = Card({UUID!r})\n"
         f"for change in [{{}}, {grown!r}, {lost!r}]:\n"
-        "    os.environ.update(change); show(card.status())",
-        environment(library, CARD),
+        "    virtual_gpu.current().set(**change); show(card.status())",
+        environment(folder, CARD),
     )
     assert (first.process_bytes, second.process_bytes) == (5000 * MIB, 6000 * MIB)
     assert_missing(third, FIGURES, "lost contact")
 
 
 class TestProcesses:
-    def test_the_family_is_neither_this_process_nor_another(self, library):
-        status = read(library, family=[WORKER])
+    def test_the_family_is_neither_this_process_nor_another(self, folder):
+        status = read(folder, family=[WORKER])
         assert status.process_bytes == 5000 * MIB
         assert (status.other_processes, status.other_processes_bytes) == (1, 3000 * MIB)
 
-    def test_being_alone_is_a_known_zero(self, library):
-        status = read(library, replace(CARD, processes={SELF: MIB}))
+    def test_being_alone_is_a_known_zero(self, folder):
+        status = read(folder, replace(CARD, processes={SELF: MIB}))
         assert (status.other_processes, status.other_processes_bytes) == (0, 0)
 
     @pytest.mark.parametrize("listed", [{STRANGER: 500 * MIB}, {}], ids=["host-pids", "empty"])
-    def test_a_container_hides_which_process_is_which(self, library, listed):
-        assert_missing(read(library, replace(CARD, processes=listed)), PROCESSES, "container")
+    def test_a_container_hides_which_process_is_which(self, folder, listed):
+        assert_missing(read(folder, replace(CARD, processes=listed)), PROCESSES, "container")
 
     @pytest.mark.parametrize("size", [0, NOT_AVAILABLE])
-    def test_hidden_sizes_leave_the_count(self, library, size):
-        status = read(library, replace(CARD, processes={SELF: size, STRANGER: size}))
+    def test_hidden_sizes_leave_the_count(self, folder, size):
+        status = read(folder, replace(CARD, processes={SELF: size, STRANGER: size}))
         assert_missing(status, {"process_bytes", "other_processes_bytes"}, "WSL")
         assert status.other_processes == 1
 
-    def test_a_partial_sum_is_not_reported(self, library):
+    def test_a_partial_sum_is_not_reported(self, folder):
         card = replace(CARD, processes={SELF: MIB, WORKER: MIB, STRANGER: NOT_AVAILABLE})
-        assert_missing(read(library, card), {"other_processes_bytes"}, "per process")
+        assert_missing(read(folder, card), {"other_processes_bytes"}, "per process")
 
 
 @pytest.mark.parametrize(
@@ -172,15 +176,16 @@ class TestProcesses:
         (0x20 | 1 << 40, ["software thermal slowdown", "driver reason 0x10000000000"]),
     ],
 )
-def test_throttling(library, bits, names):
-    assert read(library, replace(CARD, throttle_bits=bits)).throttling == names
+def test_throttling(folder, bits, names):
+    assert read(folder, replace(CARD, throttle_bits=bits)).throttling == names
 
 
 class TestFailures:
-    def test_no_library(self, library, tmp_path):
+    def test_no_library(self, tmp_path):
         # An unloadable file ends the loader's search, even where a real driver is installed.
-        (tmp_path / LIBRARY_NAME).touch()
-        assert_missing(read(tmp_path), FIGURES, "libnvidia-ml")
+        (tmp_path / NVML_LIBRARY).touch()
+        (status,) = run(f"show(Card({UUID!r}).status())", {"LD_LIBRARY_PATH": str(tmp_path)})
+        assert_missing(status, FIGURES, "libnvidia-ml")
 
     @pytest.mark.parametrize(
         ("call", "code", "missing", "because"),
@@ -199,90 +204,90 @@ class TestFailures:
             ("Shutdown", "UNKNOWN", set(), ""),
         ],
     )
-    def test_a_failed_call_costs_only_its_figures(self, library, call, code, missing, because):
+    def test_a_failed_call_costs_only_its_figures(self, folder, call, code, missing, because):
         errors = {call: getattr(pynvml, f"NVML_ERROR_{code}")}
-        assert_missing(read(library, errors=errors), missing, because)
+        assert_missing(read(folder, errors=errors), missing, because)
 
-    def test_an_error_code_newer_than_the_binding(self, library):
-        assert_missing(read(library, errors={"MemoryInfo": 777}), MEMORY, "777")
+    def test_an_error_code_newer_than_the_binding(self, folder):
+        assert_missing(read(folder, errors={"MemoryInfo": 777}), MEMORY, "777")
 
-    def test_impossible_zeros_are_unknown_and_an_idle_card_is_not(self, library):
+    def test_impossible_zeros_are_unknown_and_an_idle_card_is_not(self, folder):
         card = replace(CARD, total_bytes=0, used_bytes=0, sm_clock_mhz=0, utilization_percent=0)
-        status = read(library, card)
+        status = read(folder, card)
         assert_missing(status, MEMORY | {"sm_clock_mhz"}, "does not report")
         assert status.utilization_percent == 0
 
-    def test_a_broken_binding(self, library):
+    def test_a_broken_binding(self, folder):
         code = f"del pynvml.nvmlDeviceGetMemoryInfo; show(Card({UUID!r}).status())"
-        (status,) = run(code, environment(library, CARD))
+        (status,) = run(code, environment(folder, CARD))
         assert_missing(status, MEMORY, "nvidia-ml-py")
 
 
 class TestOldDrivers:
-    def test_older_names_give_the_same_figures(self, library, tmp_path):
+    def test_older_names_give_the_same_figures(self, folder):
         card = replace(CARD, throttle_bits=0x4)
-        assert read(build(tmp_path, driver=470), card) == read(library, card)
+        assert read(folder, card, driver=470) == read(folder, card)
 
-    def test_no_usable_process_list(self, tmp_path):
-        assert_missing(read(build(tmp_path, driver=440)), PROCESSES, "too old")
+    def test_no_usable_process_list(self, folder):
+        assert_missing(read(folder, driver=440), PROCESSES, "too old")
 
-    def test_misaligned_process_entries_are_not_counted(self, tmp_path):
-        status = read(build(tmp_path, driver=535))
+    def test_misaligned_process_entries_are_not_counted(self, folder):
+        status = read(folder, driver=535)
         assert_missing(status, OTHERS, "without a process ID")
         assert status.process_bytes == 5000 * MIB
 
 
 class TestMig:
     @pytest.mark.parametrize("uuid", [SLICE_UUID, SLICE.uuid, UUID], ids=["bare", "full", "card"])
-    def test_memory_is_the_slices_and_clocks_are_the_cards(self, library, uuid):
-        status = read(library, sliced(OTHER_SLICE, SLICE, throttle_bits=0x4), uuid=uuid)
+    def test_memory_is_the_slices_and_clocks_are_the_cards(self, folder, uuid):
+        status = read(folder, sliced(OTHER_SLICE, SLICE, throttle_bits=0x4), uuid=uuid)
         assert_missing(status, {"utilization_percent"}, "MIG slice")
         assert (status.total_bytes, status.used_bytes) == (9728 * MIB, 420 * MIB)
         assert (status.process_bytes, status.other_processes) == (400 * MIB, 0)
         assert (status.sm_clock_mhz, status.throttling) == (1980, ["power cap"])
 
-    def test_a_card_that_may_not_be_read(self, library):
+    def test_a_card_that_may_not_be_read(self, folder):
         card = sliced(SLICE, errors={"*": pynvml.NVML_ERROR_NO_PERMISSION})
-        status = read(library, card, uuid=SLICE_UUID)
+        status = read(folder, card, uuid=SLICE_UUID)
         assert set(status.unavailable) == CLOCKS | {"utilization_percent"}
         assert "permission" in status.unavailable["throttling"]
 
     @pytest.mark.parametrize(
         "visible", [SLICE.uuid, SLICE.uuid[:12], SLICE.alias, f"{NEIGHBOUR.uuid},{SLICE.uuid}"]
     )
-    def test_cuda_visible_devices_names_the_slice(self, library, visible):
-        status = read(library, sliced(OTHER_SLICE, SLICE_IN_CONTAINER), visible=visible)
+    def test_cuda_visible_devices_names_the_slice(self, folder, visible):
+        status = read(folder, sliced(OTHER_SLICE, SLICE_IN_CONTAINER), visible=visible)
         assert status.total_bytes == SLICE.total_bytes
 
-    def test_where_the_process_runs_beats_a_variable_changed_since(self, library):
-        status = read(library, sliced(OTHER_SLICE, SLICE), visible=OTHER_SLICE.uuid)
+    def test_where_the_process_runs_beats_a_variable_changed_since(self, folder):
+        status = read(folder, sliced(OTHER_SLICE, SLICE), visible=OTHER_SLICE.uuid)
         assert status.total_bytes == SLICE.total_bytes
 
-    def test_the_only_slice_within_reach(self, library):
+    def test_the_only_slice_within_reach(self, folder):
         forbidden = replace(OTHER_SLICE, errors={"*": pynvml.NVML_ERROR_NO_PERMISSION})
-        status = read(library, sliced(forbidden, SLICE_IN_CONTAINER))
+        status = read(folder, sliced(forbidden, SLICE_IN_CONTAINER))
         assert status.total_bytes == SLICE.total_bytes
 
     @pytest.mark.parametrize("visible", [None, "1", "MIG-cccc"])
-    def test_the_card_never_stands_in_for_an_unknown_slice(self, library, visible):
-        status = read(library, sliced(OTHER_SLICE, SLICE_IN_CONTAINER), visible=visible)
+    def test_the_card_never_stands_in_for_an_unknown_slice(self, folder, visible):
+        status = read(folder, sliced(OTHER_SLICE, SLICE_IN_CONTAINER), visible=visible)
         assert_missing(status, FIGURES - CLOCKS, "CUDA_VISIBLE_DEVICES")
 
 
 class TestClose:
-    def test_closing_twice_leaves_other_users_alone(self, library):
+    def test_closing_twice_leaves_other_users_alone(self, folder):
         closed, still_open = run(
             f"first, second = Card({UUID!r}), Card({UUID!r})\n"
             "first.close(); first.close(); show(first.status()); show(second.status())",
-            environment(library, CARD),
+            environment(folder, CARD),
         )
         assert_missing(closed, FIGURES, "closed")
         assert not still_open.unavailable
 
     @pytest.mark.parametrize("uuid", [UUID, "unknown"])
-    def test_nvml_is_released(self, library, uuid):
+    def test_nvml_is_released(self, folder, uuid):
         code = f"Card({uuid!r}).close(); assert pynvml.nvmlLib.nvmlShutdown() != 0"
-        run(code, environment(library, CARD))
+        run(code, environment(folder, CARD))
 
 
 @pytest.mark.cuda

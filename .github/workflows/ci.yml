@@ -27,9 +27,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
+      # The CUDA build of torch, for the virtual GPU, needs the room.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
         env:
-          # The CPU build of torch is gigabytes smaller.
+          # For `make test`: the CPU build of torch is gigabytes smaller.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
   # Predicted memory and counters, on a runner without a GPU.
