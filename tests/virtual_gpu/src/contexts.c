@@ -71,11 +71,16 @@ cudaError_t start_runtime(void) {
     return start_driver();
 }
 
-int visible_count(void) { return visible_cards; }
+cudaError_t count_cards(int *count) {
+    *count = visible_cards;
+    return started ? start_error : cudaErrorInitializationError;
+}
 
 cudaError_t find_card(int device, struct card **card) {
-    if (start_driver()) return start_error;
-    if (device < 0 || device >= visible_cards) return cudaErrorInvalidDevice;
+    int count;
+    cudaError_t error = count_cards(&count);
+    if (error) return error;
+    if (device < 0 || device >= count) return cudaErrorInvalidDevice;
     *card = &machine->cards[visible[device]];
     return cudaSuccess;
 }

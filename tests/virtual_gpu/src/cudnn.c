@@ -139,6 +139,7 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const source,
     case CUDNN_ATTR_ENGINE_GLOBAL_INDEX: *number = descriptor->engine; break;
     case CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE:
     case CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE: *number = workspace_bytes(descriptor); break;
+    case CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED: *(int32_t *)values = 0; break;
     default: count = 0;
     }
     if (found) *found = count;

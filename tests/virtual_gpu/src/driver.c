@@ -62,9 +62,7 @@ CUresult cuDriverGetVersion(int *version) { return (CUresult)cudaDriverGetVersio
 
 CUresult cuDeviceGetCount(int *count) {
     LOCKED;
-    CHECK(start_driver());
-    *count = visible_count();
-    return CUDA_SUCCESS;
+    return (CUresult)count_cards(count);
 }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {

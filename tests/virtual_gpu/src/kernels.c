@@ -66,6 +66,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     int *blocks, const void *function, int threads, size_t shared_bytes, unsigned flags) {
     LOCKED;
     struct card *card;
+    TRY(start_runtime());
     TRY(find_card(current_device, &card));
     int fitting = attribute_of(card, cudaDevAttrMaxThreadsPerMultiProcessor) / MAX(threads, 1);
     *blocks = MIN(fitting, attribute_of(card, cudaDevAttrMaxBlocksPerMultiprocessor));

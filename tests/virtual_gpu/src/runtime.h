@@ -64,7 +64,8 @@ extern __thread int current_device;
 cudaError_t start_driver(void);
 /* The same, but the runtime refuses a driver that is older than itself. */
 cudaError_t start_runtime(void);
-int visible_count(void);
+/* Both fail before the driver has been started. */
+cudaError_t count_cards(int *count);
 cudaError_t find_card(int device, struct card **card);
 /* NULL if the device has none. */
 struct context *existing_context(int device);
