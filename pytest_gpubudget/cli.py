@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +58,15 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", action="append", default=[], type=Path, metavar="PATH", help=about)
     add("-k", default="", metavar="TEXT", help="only the tests whose id contains this")
 
-    about = "run known workloads on the local GPU, and check each reading against its known value"
+    about = "hold the plugin's peaks, times, verdicts and predictions against the local GPU"
     add = command("selfcheck", _selfcheck, about)
     add("--device", default="cuda", help="cuda (the default), cuda:N or cpu")
     about = "where the figures are saved (default: %(default)s)"
     add("-o", "--output", type=Path, default=Path("gpubudget-selfcheck.json"), help=about)
+    about = "of the parts checks, peaks, kernels, steps and gate; CASE may hold * and ?"
+    add("--only", nargs="+", action="extend", default=[], metavar="PART[:CASE]", help=about)
+    about = "what is left after this long is saved as not run (default: %(default)s)"
+    add("--deadline", type=float, default=450, metavar="SECONDS", help=about)
     return parser
 
 
@@ -159,11 +163,8 @@ def _save(path: Path, text: str) -> None:
 
 
 def _selfcheck(arguments: argparse.Namespace) -> int:
-    from tabulate import tabulate
-
-    from pytest_gpubudget import environment, selfcheck
     from pytest_gpubudget.measure.backend import resolve_device
-    from pytest_gpubudget.report import document, summary
+    from pytest_gpubudget.selfcheck import campaign, tables
 
     try:
         device = resolve_device(arguments.device)
@@ -171,32 +172,10 @@ def _selfcheck(arguments: argparse.Namespace) -> int:
         raise SettingError(
             f"{error}. Nothing was checked; --device cpu checks the CPU back end."
         ) from None
-    readings, card = selfcheck.run(device), selfcheck.card_of(device).name
-    saved = {
-        "schema": 1,
-        "date": document.now(),
-        "environment": environment.describe(device),
-        "predicted_for": card,
-        "readings": [asdict(reading) | {"verdict": reading.verdict} for reading in readings],
-    }
-    rows = [
-        (
-            *(r.name, _figure(r.expected), _figure(r.measured), _figure(r.predicted)),
-            f"{r.predicted / r.measured - 1:+.2%}" if r.predicted and r.measured else "",
-            *(r.unit, r.verdict, r.error or r.hidden),
-        )
-        for r in readings
-    ]
-    print(summary.device_line(saved), end="\n\n")
-    headers = ("reading", "expected", "measured", f"predicted for {card}", "off by")
-    alignment = ("left", *["right"] * 4)
-    print(
-        tabulate(rows, (*headers, "unit", "verdict", ""), colalign=alignment, disable_numparse=True)
-    )
-    _save(arguments.output, document.render(saved))
-    print(f"\nSaved the figures in {arguments.output}")
-    return int(any(reading.verdict == "fail" for reading in readings))
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{round(value, 2):,}"
+    if not 0 < arguments.deadline < math.inf:
+        raise SettingError(f"--deadline: expected seconds above zero, got {arguments.deadline:g}")
+    for part, saved in campaign.run(device, arguments.only, arguments.deadline):
+        _save(arguments.output, campaign.render(saved))
+        print(tables.of_part(part, saved), end="\n\n", flush=True)
+    print(f"Saved the figures in {arguments.output}", tables.last_line(saved), sep="\n")
+    return int(any(verdict == "fail" for _, verdict in tables.verdicts(saved)))

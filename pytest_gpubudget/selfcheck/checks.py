@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
 
-from pytest_gpubudget import cards, trainings
+from pytest_gpubudget import cards
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.measure.backend import backend_for
 from pytest_gpubudget.measure.meter import Meter
@@ -20,6 +21,7 @@ from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.predict.placement import NAMED, Placer, placing
 from pytest_gpubudget.predict.places import MARKS
 from pytest_gpubudget.profiler import Profiler
+from pytest_gpubudget.selfcheck.runner import Job, Record, Runner
 from pytest_gpubudget.units import MIB
 
 
@@ -40,8 +42,8 @@ class Reading:
     def verdict(self) -> str:
         if self.measured is None:
             return "unavailable" if self.hidden else "fail"
-        if self.expected is None:  # It is there to be held against the prediction.
-            return "shown"
+        if self.expected is None:
+            return "fail"
         return "pass" if abs(self.measured - self.expected) <= self.tolerance else "fail"
 
 
@@ -58,23 +60,32 @@ def card_of(device: torch.device) -> Card:
     return Card(real.name, real.total_memory, (real.major, real.minor), real.multi_processor_count)
 
 
-def run(device: torch.device) -> list[Reading]:
-    predictable: list[Workload] = [_one_tensor, _temporary, _neighbours, _adam]
-    others: list[Workload] = [_sleep]
-    if device.type == "cuda":
-        predictable.append(_workspaces)
-        others = [_reset, _synchronisation, _nvml, _out_of_memory]
-    predictable += [_training(name) for name in trainings.NAMES]
-    readings: list[Reading] = []
-    for workload in (*predictable, *others):
-        try:
-            found = list(workload(device))
-            predicted = _predicted(workload, card_of(device)) if workload in predictable else {}
-            readings += [replace(each, predicted=predicted.get(each.name)) for each in found]
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            readings.append(Reading(workload.__name__.strip("_"), "", None, None, error=cause))
+def names_for(device: torch.device) -> list[str]:
+    return [*_ANYWHERE, *(_ON_A_CARD if device.type == "cuda" else _ON_A_CPU)]
+
+
+def run(runner: Runner, device: torch.device, _: Record, names: Sequence[str]) -> list[Record]:
+    jobs = {name: Job({}, partial(read, name, device)) for name in names}
+    runner.in_turn(list(jobs.values()))
+    readings = []
+    for name, job in jobs.items():
+        broken = _saved(Reading(name, "", None, None, error=job.record.get("error")))
+        if reason := job.record.get("not_run"):
+            broken |= {"verdict": "not run", "hidden": reason}
+        readings += job.record.get("readings", [broken])
     return readings
+
+
+def read(name: str, device: torch.device) -> Record:
+    workload = (_ANYWHERE | _ON_A_CARD | _ON_A_CPU)[name]
+    found = list(workload(device))
+    is_predictable = name in _ANYWHERE or workload is _workspaces
+    predicted = _predicted(workload, card_of(device)) if is_predictable else {}
+    return {"readings": [_saved(replace(r, predicted=predicted.get(r.name))) for r in found]}
+
+
+def _saved(reading: Reading) -> Record:
+    return asdict(reading) | {"verdict": reading.verdict}
 
 
 def _predicted(workload: Workload, card: Card) -> dict[str, float | None]:
@@ -96,17 +107,6 @@ def _measure(device: torch.device, body: Callable[[], object], held: object = No
 
 def _peak(device: torch.device, body: Callable[[], object], held: object = None) -> int | None:
     return _measure(device, body, held).memory.peak_allocated_bytes
-
-
-def _training(name: str) -> Workload:
-    def workload(device: torch.device) -> Iterator[Reading]:
-        memory = _measure(device, lambda: trainings.train(name, device)).memory
-        yield Reading(f"{name}: allocated", "bytes", None, memory.peak_allocated_bytes)
-        if memory.source != "cpu":
-            yield Reading(f"{name}: reserved", "bytes", None, memory.peak_reserved_bytes)
-
-    workload.__name__ = name
-    return workload
 
 
 def _tensor(device: torch.device, mib: int) -> torch.Tensor:
@@ -227,3 +227,19 @@ def _out_of_memory(device: torch.device) -> Iterator[Reading]:
     yield Reading("out of memory: what was held", "bytes", 128 * MIB, meter.final_bytes)
     peak = _peak(device, lambda: _tensor(device, 32))
     yield Reading("out of memory: the next test starts clean", "bytes", 32 * MIB, peak)
+
+
+_ANYWHERE: dict[str, Workload] = {
+    "one-tensor": _one_tensor,
+    "temporary": _temporary,
+    "neighbours": _neighbours,
+    "adam": _adam,
+}
+_ON_A_CPU: dict[str, Workload] = {"sleep": _sleep}
+_ON_A_CARD: dict[str, Workload] = {
+    "workspaces": _workspaces,
+    "reset": _reset,
+    "events": _synchronisation,
+    "nvml": _nvml,
+    "out-of-memory": _out_of_memory,
+}
