@@ -27,8 +27,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      # The CUDA build of torch, for the virtual GPU, needs the room.
-      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
         env:
           # For `make test`: the CPU build of torch is gigabytes smaller.

@@ -85,8 +85,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     if (stream == &stream->context->default_stream) return fail(cudaErrorStreamCaptureUnsupported);
     if (stream->capture) return fail(cudaErrorIllegalState);
     cudaGraph_t graph = malloc(sizeof *graph);
-    *graph = (struct CUgraph_st){
-        .id = ++last_id, .mode = mode, .thread = pthread_self(), .origin = stream, .next = captures};
+    *graph = (struct CUgraph_st){.id = ++last_id, .mode = mode, .thread = pthread_self(),
+                                 .origin = stream, .next = captures};
     captures = graph;
     join_capture(graph, stream);
     return cudaSuccess;

@@ -2,7 +2,7 @@
  *
  * A collective starts when the last rank's stream reaches it, and ends at the same time on all.
  * To learn that time the call waits on the host until every rank has made it, which real NCCL does
- * not. Small messages are really exchanged, so that what ranks agree on by collectives is true.
+ * not. Small messages are really exchanged, so that DDP's checks compare the ranks' own values.
  */
 #include <fcntl.h>
 #include <limits.h>

@@ -39,7 +39,8 @@ cudaError_t enqueue(cudaStream_t stream, enum engine engine, int64_t work_ns) {
     wait_until(*queue_slot);
     TRY(check_context(context));
     int64_t launched_ns = now_ns(), ready_ns = MAX(launched_ns, stream->done_ns);
-    int64_t end_ns = engine == COMPUTE ? run_kernel(context, ready_ns, work_ns) : ready_ns + work_ns;
+    int64_t end_ns =
+        engine == COMPUTE ? run_kernel(context, ready_ns, work_ns) : ready_ns + work_ns;
     *queue_slot = stream->done_ns = end_ns;
     context->done_ns = MAX(context->done_ns, end_ns);
     return cudaSuccess;
