@@ -94,8 +94,13 @@ def test_a_peak_is_held_against_torchs(name, own, plugin, verdict):
     ],
 )
 def test_a_step_time_is_judged_where_the_card_sets_it(name, host_ms, blocks_ms, step_ms, verdict):
-    plain = {"wall_ms": 10, "host_ms": host_ms, "blocks_ms": blocks_ms}
+    plain = {"wall_ms": 10, "host_ms": host_ms, "blocks_ms": blocks_ms, "waiting": 0.5}
     assert times.judge(name, {"plain": plain, "plugin": {"step_ms": step_ms}})["verdict"] == verdict
+
+
+def test_a_step_whose_host_was_kept_from_its_core_is_not_judged():
+    plain = {"wall_ms": 10, "host_ms": 4, "blocks_ms": [10, 10], "waiting": 0.001}
+    assert times.judge("mlp", {"plain": plain, "plugin": {"step_ms": 4}})["verdict"] == "shown"
 
 
 def test_busy_time_counts_kernels_that_overlap_once():

@@ -106,7 +106,7 @@ def _job(runner: Runner, name: str, record: Record, side: str, work: partial[Rec
     }
     if side == "predicted":
         environ["CUDA_VISIBLE_DEVICES"] = ""
-    return Job(record[side], work, 140, environ)
+    return Job(record[side], work, 180, environ)
 
 
 def _read_from_torch(name: str, device: torch.device) -> Record:

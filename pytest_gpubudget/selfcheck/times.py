@@ -49,7 +49,7 @@ def judge(name: str, record: Record) -> Record:
         return {"verdict": "fail" if "error" in plugin else "not run", "plugin_error": None}
     error = plugin["step_ms"] / plain["wall_ms"] - 1
     is_steady = max(plain["blocks_ms"]) < (1 + TOLERANCE) * min(plain["blocks_ms"])
-    waits_for_card = plain["wall_ms"] > max(1, 2 * plain["host_ms"])
+    waits_for_card = plain["wall_ms"] > max(1, 2 * plain["host_ms"]) and plain["waiting"] > 0.1
     if not (is_steady and (waits_for_card or name == "overlapped")):
         return {"verdict": "shown", "plugin_error": error}
     return {"verdict": "pass" if abs(error) <= TOLERANCE else "fail", "plugin_error": error}
@@ -57,12 +57,19 @@ def judge(name: str, record: Record) -> Record:
 
 def block_ms(step: Step, device: torch.device, calls: int) -> float:
     """A call's share of a loop that waits for the card only at its end."""
+    return _block(step, device, calls)[0]
+
+
+def _block(step: Step, device: torch.device, calls: int) -> tuple[float, float]:
+    """Milliseconds a call, and the share of them that the last wait took."""
     _synchronize(device)
     began = time.perf_counter()
     for _ in range(calls):
         step()
+    launched = time.perf_counter()
     _synchronize(device)
-    return (time.perf_counter() - began) * 1e3 / calls
+    ended = time.perf_counter()
+    return (ended - began) * 1e3 / calls, (ended - launched) / (ended - began)
 
 
 def warmed(build: Builder, device: torch.device) -> Step:
@@ -104,7 +111,7 @@ def _plain(step: Step, device: torch.device) -> Record:
     calls = max(2, round(_BLOCK_S * 1e3 / block_ms(step, device, 2)))
     if 2 < calls < 25:  # A block's first launch and last wait overlap with nothing.
         calls *= 3
-    blocks_ms = [block_ms(step, device, calls) for _ in range(_BLOCKS)]
+    blocks_ms, waits = zip(*(_block(step, device, calls) for _ in range(_BLOCKS)), strict=True)
     launches_ms = []
     for _ in range(_BLOCKS):
         began = time.perf_counter()
@@ -114,6 +121,7 @@ def _plain(step: Step, device: torch.device) -> Record:
     return {
         "wall_ms": statistics.median(blocks_ms),
         "host_ms": statistics.median(launches_ms),
+        "waiting": min(waits),
         "blocks_ms": blocks_ms,
         "calls_a_block": calls,
     }
