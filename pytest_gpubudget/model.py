@@ -95,6 +95,8 @@ class Memory(Peaks):
     peak_step: int | None = None
     #: What each fixture held when the test began; included in the peaks.
     fixture_bytes: dict[str, int] = field(default_factory=dict)
+    #: On a GPU: the other tensors from before the test that it used; included in the peaks.
+    earlier_bytes: int | None = None
     #: The part of the peaks that earlier tests added to shared fixtures.
     inherited_bytes: int = 0
     prediction: Prediction | None = None
@@ -135,6 +137,10 @@ class Step(NamedTuple):
     helpers_wait_s: float = 0.0
     #: The latest reference step, by part; one that was spoiled is left out.
     reference_s: Mapping[str, float] = {"python": 1.0}
+    #: The most of its time that a GPU's throttling can explain.
+    throttled_s: float = 0.0
+    #: The share of it in which a GPU may have been waiting for the host.
+    host_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -161,6 +167,21 @@ class Run:
     was_predicting: bool = False
     #: Coverage, a debugger or a profiler followed its Python code, which slows some steps more.
     was_traced: bool = False
+    #: The steps between two waits for the device. Runs compare only if it is equal.
+    block: int = 1
+    #: The most of the cost that the GPU's throttling and its other users can explain.
+    card_share: float = 0.0
+    #: The most of the cost that the host can explain: less than all, if a GPU had work in hand.
+    host_share: float = 1.0
+    #: The GPU's mean clock while it had work.
+    clock_mhz: int | None = None
+    #: It was taken in pytest's own process, as the GPU admits no other.
+    shares_process: bool = False
+
+    @property
+    def own_share(self) -> float:
+        """The least of the cost that is not the GPU's doing. A disturbance may have no size."""
+        return max(1e-3, 1 - (self.card_share or bool(self.disturbance)))
 
     @property
     def is_clear(self) -> bool:
@@ -253,6 +274,8 @@ class MemoryBaseline(Peaks):
     composition: CompositionBaseline | None = None
     #: Bytes a step, by "device" or "host"; empty without a leak, and None if that is not known.
     leak_bytes: dict[str, int] | None = None
+    #: Whether a GPU's peaks include `Memory.earlier_bytes`.
+    counts_earlier: bool = False
 
 
 @dataclass(frozen=True)
@@ -271,6 +294,9 @@ class TimeBaseline:
     profile: ProfileBaseline | None = None
     #: The share of a step that follows the processor's pace. Only the history needs it.
     busy: float | None = None
+    #: As in `Run`, on a GPU. Without `block`, the card was waited for after each step.
+    block: int | None = None
+    clock_mhz: int | None = None
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ from pytest_gpubudget.arguments import check_count, check_name, check_step, is_n
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.comparison import Comparison
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
-from pytest_gpubudget.measure import clock, comparing
+from pytest_gpubudget.measure import comparing
 from pytest_gpubudget.measure.backend import backend_for, resolve_device
 from pytest_gpubudget.measure.comparing import Builder
+from pytest_gpubudget.measure.losses import as_loss
 from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
 from pytest_gpubudget.measure.recording import Recording
-from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, RANK_STEPS, Repeater, as_loss
+from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, RANK_STEPS, Repeater
 from pytest_gpubudget.measure.search import Search
 from pytest_gpubudget.measure.tensors import Holding, reachable
 from pytest_gpubudget.predict.placement import NAMED, for_the_user
@@ -148,14 +149,13 @@ class Profiler:
             yield
             return
         self._sections.append(name)
-        self._meter.backend.synchronize()
-        began = clock.now()
+        began = self._meter.edge_of_a_section()
         try:
             yield
-            self._meter.backend.synchronize()
+            ended = self._meter.edge_of_a_section()
         finally:
             self._sections.pop()
-        self._add_section(name, clock.now() - began, began)
+        self._add_section(name, ended - began, began)
 
     def record(self, name: str, seconds: float) -> None:
         """Adds a duration that you have timed yourself to the section of this name."""
@@ -209,8 +209,9 @@ class Profiler:
                 result = self._new_result(name, None)
                 result._measurement = comparing.memory_of(meter, result.name, build)
                 peaks[name] = result._measurement.memory.peak_allocated_bytes
-            times_s = comparing.times_of(meter, builders, steps)
-        self.comparisons.append(Comparison(baseline, comparing.variants(times_s, peaks, baseline)))
+            times_s, turn = comparing.times_of(meter, builders, steps)
+        variants = comparing.variants(times_s, peaks, baseline, turn)
+        self.comparisons.append(Comparison(baseline, variants))
         return self.comparisons[-1]
 
     def largest_batch(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from statistics import fmean, median, quantiles, stdev
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pytest_gpubudget import pace
 from pytest_gpubudget.model import Run, Step
@@ -20,6 +20,9 @@ _STABLE_S, _USUAL_S, _NOISY_S, _LATEST_S = 0.1, 0.15, 0.8, 3.0
 _STABLE = 0.01
 #: Helpers that waited for more than this share of a step have delayed it by an unknown time.
 _DISTURBED = 0.02
+#: A GPU's step hands over to the backward thread and back, and waking a thread takes a moment
+#: even on an idle machine. Up to this much, and this share of the step, is no sign of a busy one.
+_WAKING_S, _WAKING = 200e-6, 0.25
 _WARMUP_FACTOR = 1.5
 #: A stray run is slower than the median run by both this ratio and this many median deviations.
 _STRAY_RATIO, _STRAY_DEVIATIONS = 1.15, 6
@@ -29,7 +32,7 @@ T = TypeVar("T")
 
 def cost(step: Step) -> float | None:
     """The step's time had it never waited for a core; None if that cannot be told."""
-    if step.helpers_wait_s > _DISTURBED * step.wall_s:
+    if step.helpers_wait_s + step.throttled_s > _DISTURBED * step.wall_s:
         return None
     return _at_most(step)
 
@@ -48,9 +51,44 @@ def blame_waits(steps: Sequence[Step], others_cpu_s: float, on_gpu: bool) -> lis
     waited_s = sum(step.wait_s + step.helpers_wait_s for step in steps)
     if waited_s > 4 * max(others_cpu_s, 0) + 0.05:
         return [step._replace(wait_s=0, helpers_wait_s=0) for step in steps]
-    if on_gpu:  # The GPU works on while the host waits, so no wait can simply be taken off.
-        return [s._replace(wait_s=0, helpers_wait_s=s.helpers_wait_s + s.wait_s) for s in steps]
-    return list(steps)
+    return list(map(_on_gpu, steps) if on_gpu else steps)
+
+
+def _on_gpu(step: Step) -> Step:
+    """The card works on while the host waits, so only a short wait can simply be taken off."""
+    waited_s = step.wait_s + step.helpers_wait_s
+    if waited_s <= min(_WAKING_S, _WAKING * step.wall_s):
+        return step._replace(wait_s=waited_s, helpers_wait_s=0)
+    return step._replace(wait_s=0, helpers_wait_s=waited_s)
+
+
+class Overlapped(NamedTuple):
+    #: When each step began to be the one that is waited for, and its seconds.
+    spans: list[tuple[float, float]]
+    #: For how long the card may have been waiting for the host.
+    exposed_s: float
+
+
+def overlapped(
+    steps: Sequence[tuple[float, float, float]], wait: tuple[float, float] | None
+) -> Overlapped:
+    """The times of steps, from when the host began and ended each and when the card ended it.
+
+    `wait` is the closing wait for the card. What outlasts the last step is work that no step's end
+    has shown, as on another stream, and is shared among them.
+    """
+    spans, exposed_s, reached = [], 0.0, -math.inf
+    for began, ended, done in steps:
+        start = max(began, reached)
+        reached = max(ended, done, start)
+        exposed_s += max(0.0, ended - start)
+        spans.append((start, reached - start))
+    rest_s = max(0.0, wait[1] - max(wait[0], reached)) if wait else 0.0
+    share_s = rest_s / len(spans)
+    return Overlapped(
+        [(start + n * share_s, max(s + share_s, 1e-9)) for n, (start, s) in enumerate(spans)],
+        exposed_s + rest_s,
+    )
 
 
 def warmup_steps(times_s: Sequence[float]) -> int:
@@ -99,7 +137,6 @@ def summarise(
     *,
     on_gpu: bool = False,
     overhead_s: float = 0.0,
-    disturbance: str | None = None,
     threads: int = 1,
 ) -> Run:
     warm = steps[warmup_steps([_at_most(step) for step in steps]) :]
@@ -126,7 +163,8 @@ def summarise(
         busy=None if on_gpu or (busy > 0.5 and _is_regular(chosen)) else busy,
         reference_s=overall | _reference(kept),
         overhead_s=overhead_s,
-        disturbance=disturbance,
+        host_share=fmean(step.host_share for step in kept),
+        card_share=0.0 if is_clear else _throttled(warm),
         threads=threads,
     )
 
@@ -184,6 +222,10 @@ def _is_regular(steps: Sequence[Step]) -> bool:
         return False
     reference = scatter([sum(step.reference_s.values()) for step in steps])
     return scatter([step.wall_s for step in steps]) < min(_STABLE, reference / 3)
+
+
+def _throttled(steps: Sequence[Step]) -> float:
+    return min(1.0, sum(step.throttled_s for step in steps) / sum(step.wall_s for step in steps))
 
 
 def _busy(step: Step) -> float:

@@ -108,7 +108,8 @@ def _memory(figures: dict[str, Any], where: str) -> MemoryBaseline:
         if key in figures
     }
     torch = _text(figures["torch"], f"{where} > torch")
-    return MemoryBaseline(**peaks, torch=torch, work=work, **details)
+    counts_earlier = _flag(figures, "counts_earlier", where)
+    return MemoryBaseline(**peaks, torch=torch, work=work, counts_earlier=counts_earlier, **details)
 
 
 def _table(value: object, where: str, read: Callable[[Any, str], Any]) -> dict[Any, Any]:
@@ -164,15 +165,12 @@ def _count(value: object, where: str) -> Count:
 
 def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
     known = {item.name for item in fields(TimeBaseline)}
-    _expect_keys(
-        figures,
-        where,
-        required=known - {"disturbed", "reference_version", "profile", "busy"},
-        known=known,
+    optional = {"disturbed", "reference_version", "profile", "busy", "block", "clock_mhz"}
+    _expect_keys(figures, where, required=known - optional, known=known)
+    block, clock_mhz = (
+        _whole(figures[key], f"{where} > {key}") if key in figures else None
+        for key in ("block", "clock_mhz")
     )
-    disturbed = figures.get("disturbed", False)
-    if not isinstance(disturbed, bool):
-        raise BaselineError(f"{where} > disturbed should be true or false, not {shown(disturbed)}")
     return TimeBaseline(
         runs_ms=_times(figures["runs_ms"], f"{where} > runs_ms"),
         raw_ms=_times(figures["raw_ms"], f"{where} > raw_ms"),
@@ -180,7 +178,9 @@ def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
         weights=_by_part(figures["weights"], f"{where} > weights", or_zero=True),
         threads=_whole(figures["threads"], f"{where} > threads"),
         torch=_text(figures["torch"], f"{where} > torch"),
-        disturbed=disturbed,
+        disturbed=_flag(figures, "disturbed", where),
+        block=block,
+        clock_mhz=clock_mhz,
         busy=min(1, _positive(figures["busy"], f"{where} > busy", True))
         if "busy" in figures
         else None,
@@ -191,6 +191,12 @@ def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
             figures.get("reference_version", 1), f"{where} > reference_version"
         ),
     )
+
+
+def _flag(figures: dict[str, Any], key: str, where: str) -> bool:
+    if not isinstance(value := figures.get(key, False), bool):
+        raise BaselineError(f"{where} > {key} should be true or false, not {shown(value)}")
+    return value
 
 
 def _by_part(value: object, where: str, or_zero: bool) -> dict[str, float]:

@@ -24,7 +24,8 @@ FRESH_RUN_TRACED = "a fresh process was under coverage or a debugger"
 class Reruns(Protocol):
     """Fresh processes for one test. Each call may raise RunError."""
 
-    def timed(self, index: int) -> Measured: ...
+    def timed(self, index: int, step_by_step: Sequence[str]) -> Measured:
+        """The measurements that are named wait for a GPU after each step."""
 
     def counted(self, revision: bool) -> Measured:
         """Instrumented: with the counters, which a GPU's own run lacks, and sampled lines."""
@@ -103,7 +104,8 @@ class Trial:
             index = min(len(samples.fresh) for samples in waiting)
             measured: Measured = {}
             try:
-                measured, error = self.reruns.timed(index), "a fresh run lacked this measurement"
+                measured = self.reruns.timed(index, [s.name for s in waiting if s.step_by_step])
+                error = "a fresh run lacked this measurement"
             except RunError as failure:
                 error = f"{failure}. If the test cannot run twice, mark it rerun=False"
             for samples in waiting:

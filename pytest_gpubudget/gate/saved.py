@@ -18,7 +18,7 @@ from pytest_gpubudget.verdict.against import Against
 
 
 class _NoReruns:
-    def timed(self, index: object = None) -> NoReturn:
+    def timed(self, index: object = None, step_by_step: object = None) -> NoReturn:
         raise RunError("a saved report cannot be run again")
 
     def counted(self, revision: bool) -> NoReturn:

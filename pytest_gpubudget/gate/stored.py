@@ -38,6 +38,8 @@ def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: st
     if slowdown is None or (times := _load(trial, store, key)) is None:
         return
     trial.old_profile = lambda name: times[name].profile if name in times else None
+    for samples in trial.samples:
+        samples.time_step_by_step(samples.name in times and times[samples.name].block is None)
     trial.take_runs(
         lambda s: s.name in times and timing.needs_run(s, slowdown, times[s.name], trial.against)
     )
@@ -87,6 +89,8 @@ def _record(
     }
     if times is None or slowdown is None:
         return
+    for samples in trial.samples:
+        samples.time_step_by_step(False)
     trial.take_runs(timing.update_needs_run)
     entry: Entry = judgement.baselines.setdefault("time", {})
     for samples in trial.samples:

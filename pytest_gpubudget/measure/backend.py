@@ -14,10 +14,11 @@ from pytest_gpubudget.cards import Card
 from pytest_gpubudget.census import Census
 from pytest_gpubudget.errors import SettingError
 from pytest_gpubudget.measure.cpu import CpuBackend
-from pytest_gpubudget.measure.cuda import CudaBackend
+from pytest_gpubudget.measure.cuda import CardMemory, CudaBackend
 from pytest_gpubudget.measure.predicted import PredictedBackend
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.timeline import Timeline
+from pytest_gpubudget.measure.timing import Stopwatch
 from pytest_gpubudget.measure.work import WorkCounter
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
 from pytest_gpubudget.predict.placement import NAMED
@@ -25,11 +26,13 @@ from pytest_gpubudget.predict.placement import NAMED
 
 class Backend(Protocol):
     device: torch.device
-    #: Whether tracking memory makes a step take longer.
-    slows_steps: bool
 
     @property
-    def others(self) -> Sequence[Backend]:
+    def slows_steps(self) -> bool:
+        """Whether tracking memory makes a step take longer."""
+
+    @property
+    def others(self) -> Sequence[CardMemory]:
         """The other cards that the process may use. `tracking` and `reset_peaks` cover them."""
 
     @property
@@ -52,6 +55,9 @@ class Backend(Protocol):
 
     def live_bytes(self) -> int: ...
 
+    def earlier_bytes(self) -> int:
+        """The part of `live_bytes` that was there all along, but counts only since it was used."""
+
     def live_allocations(self) -> int | None: ...
 
     def release(self) -> None:
@@ -68,6 +74,9 @@ class Backend(Protocol):
 
     def synchronize(self) -> None:
         """Waits until the device has done all that it was asked to."""
+
+    def stopwatch(self, with_reference: bool, block: int) -> Stopwatch:
+        """A device that works behind the host is waited for after `block` steps."""
 
     def status(self) -> GpuStatus | None: ...
 

@@ -17,7 +17,8 @@ from pytest_gpubudget.ranks import launched
 # Bound on import, so that a test which mocks the time module does not stop them.
 now = time.perf_counter
 unix_time = time.time
-_thread_time, _sleep = time.thread_time, time.sleep
+sleep = time.sleep
+_thread_time = time.thread_time
 
 _LIST_THREADS_EVERY_S = 0.1
 _POLL_S, _MOST_POLLS = 5e-5, 5000
@@ -103,7 +104,7 @@ def wait_for_threads(name: bytes) -> None:
     idle = 0
     for _ in range(_MOST_POLLS):
         # Sleeping hands over the interpreter, which such a thread may be waiting for.
-        _sleep(_POLL_S if paths else 20 * _POLL_S)
+        sleep(_POLL_S if paths else 20 * _POLL_S)
         is_idle = not any(_read(path).rpartition(b") ")[2][:1] == b"R" for path in paths)
         if (idle := idle + 1 if is_idle else 0) == 2:
             return

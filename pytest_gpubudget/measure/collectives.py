@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from pytest_gpubudget.details import Communication
 from pytest_gpubudget.measure import clock
+from pytest_gpubudget.measure.card_queue import event_on, is_capturing
 from pytest_gpubudget.patching import patched
 from pytest_gpubudget.sampling import warmup_steps
 
@@ -78,8 +79,12 @@ class Collectives:
     def __init__(self, device: torch.device) -> None:
         #: Each gets the calls of its current step.
         self.readers: list[list[_Call]] = []
-        self._on_gpu = device.type == "cuda"
+        self._device, self._on_gpu = device, device.type == "cuda"
         self._has_ended_one = False
+        #: The works that reduce the gradients of one backward pass, and its number.
+        self._reducing: list[Any] = []
+        self._backward = -1
+        self._wait = dist.Work.wait
 
     def settle(self) -> None:
         """Waits for gloo's threads to let go of the tensors of what has ended.
@@ -92,11 +97,17 @@ class Collectives:
 
     def stamp(self) -> Any:
         """A GPU's collectives run behind the host, so their time is read on its streams."""
-        if not self._on_gpu:
-            return clock.now()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+        return event_on(self._device) if self._on_gpu else clock.now()
+
+    def _release_buckets(self) -> None:
+        """NCCL keeps a work's tensors until it is waited for, which DDP does only to its future.
+
+        They then go at the first collective after a watchdog thread has looked, so whether two
+        buckets are alive at once is a matter of chance. This frees them as a quick watchdog would.
+        """
+        while self._reducing:
+            with suppress(RuntimeError):  # Its error is the test's to meet.
+                self._wait(self._reducing.pop())
 
     def seconds(self, earlier: Any, later: Any) -> float:
         if not self._on_gpu:
@@ -106,10 +117,11 @@ class Collectives:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        library, wait = torch.library.Library("c10d", "IMPL"), dist.Work.wait
+        library = torch.library.Library("c10d", "IMPL")
 
         def timed_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._timed(_WAIT, 0, partial(wait, work, *args, **kwargs))
+            self._reducing = [each for each in self._reducing if each is not work]
+            return self._timed(_WAIT, 0, partial(self._wait, work, *args, **kwargs))
 
         try:
             for name in filter(partial(hasattr, torch.ops.c10d), _OPERATORS):
@@ -118,6 +130,7 @@ class Collectives:
                 yield
         finally:
             library._destroy()
+            self._release_buckets()
 
     def _kernel(self, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         operator = getattr(torch.ops.c10d, name).default
@@ -129,10 +142,20 @@ class Collectives:
         with torch._C.DisableTorchFunction():
             size_bytes = _size(args[position])
         sent = bytes_sent(kind, size_bytes, group.size(), given.get("root_rank") == group.rank())
-        return self._timed(kind, sent, partial(operator.redispatch, keys, *args, **kwargs))
+        run = partial(self._timed, kind, sent, partial(operator.redispatch, keys, *args, **kwargs))
+        if not self._on_gpu or is_capturing(self._device) or "nccl" not in dist.get_backend(group):
+            return run()
+        if (backward := torch._C._current_graph_task_id()) != self._backward:
+            self._release_buckets()
+        self._backward, result = backward, run()
+        # Holding any other work would keep tensors alive that its caller is done with.
+        node = type(torch._C._current_autograd_node()).__name__
+        if backward != -1 and node in ("AccumulateGrad", "NoneType") and (work := _work(result)):
+            self._reducing.append(work)
+        return result
 
     def _timed(self, kind: str, sent: float, run: Callable[[], Any]) -> Any:
-        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+        if self._on_gpu and is_capturing(self._device):
             return run()
         call = _Call(kind, sent, self.stamp())
         for reader in self.readers:
@@ -142,14 +165,21 @@ class Collectives:
         def end(_: object = None) -> None:
             call.ended, self._has_ended_one = self.stamp(), True
 
-        work = result[-1] if isinstance(result, tuple) else result
         # Work without a future, such as gloo's send, is timed while it is waited for.
         with suppress(RuntimeError, AttributeError, TypeError):
-            if isinstance(work, torch.ScriptObject):
-                dist.Work.unbox(work).get_future().add_done_callback(end)
+            if work := _work(result):
+                work.get_future().add_done_callback(end)
                 return result
         end()
         return result
+
+
+def _work(result: Any) -> Any:
+    """None if the collective ran in the caller's stream."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    with suppress(RuntimeError, AttributeError, TypeError):
+        return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+    return None
 
 
 def _size(value: Any) -> int:
@@ -172,6 +202,7 @@ class StepCollectives:
         self._collectives, self.settle = collectives, collectives.settle
         self._calls: list[_Call] = []
         self._began: Any = None
+        self._ended: deque[tuple[Any, list[_Call]]] = deque()
         self._steps: deque[_Step] = deque(maxlen=_KEPT_STEPS)
 
     def begin_step(self) -> None:
@@ -179,19 +210,23 @@ class StepCollectives:
         self._calls, self._began = [], self._collectives.stamp()
         self._collectives.readers.append(self._calls)
 
-    def end_step(self, wall_s: float) -> list[tuple[str, float, float]]:
-        """Returns each call's kind, start and end, in seconds from the start of the step."""
+    def end_step(self) -> None:
         self.discard()
+        self._ended.append((self._began, self._calls))
+
+    def time_step(self, wall_s: float) -> list[tuple[str, float, float]]:
+        """Of the oldest step that has ended: each call's kind, start and end from its start."""
+        began, calls = self._ended.popleft()
 
         def offset(stamp: Any) -> float:
             if stamp is None:
                 return wall_s
-            return min(wall_s, max(0.0, self._collectives.seconds(self._began, stamp)))
+            return min(wall_s, max(0.0, self._collectives.seconds(began, stamp)))
 
-        spans = [(call.kind, offset(call.began), offset(call.ended)) for call in self._calls]
+        spans = [(call.kind, offset(call.began), offset(call.ended)) for call in calls]
         seconds = covered((start, end) for _, start, end in spans)
-        kinds = Counter(call.kind for call in self._calls if call.kind != _WAIT)
-        self._steps.append(_Step(wall_s, seconds, sum(c.bytes_sent for c in self._calls), kinds))
+        kinds = Counter(call.kind for call in calls if call.kind != _WAIT)
+        self._steps.append(_Step(wall_s, seconds, sum(c.bytes_sent for c in calls), kinds))
         return spans
 
     def discard(self) -> None:

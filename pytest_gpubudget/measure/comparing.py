@@ -13,7 +13,6 @@ from pytest_gpubudget.arguments import built_step
 from pytest_gpubudget.details import Variant
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, Repeater
-from pytest_gpubudget.measure.timing import Stopwatch
 from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.units import MIB
 
@@ -42,29 +41,43 @@ def memory_of(meter: Meter, name: str, build: Builder) -> Measurement:
     return meter.measurements[-1]
 
 
-def times_of(meter: Meter, builders: Mapping[str, Builder], steps: int) -> dict[str, list[float]]:
-    """A step of each in every round, in random order, so that all feel the same machine."""
+def times_of(
+    meter: Meter, builders: Mapping[str, Builder], steps: int
+) -> tuple[dict[str, list[float]], int]:
+    """A turn for each in every round, in random order, so that all feel the same machine.
+
+    Returns the steps of a turn too: one, or on a GPU a block.
+    """
     meter.backend.release()
     chance = random.Random(0)  # Its own, as the global one is the user's.
     with meter.backend.pause() if meter.tracks else nullcontext():
         calls = {name: built(name, build) for name, build in builders.items()}
-        watches = {name: Stopwatch(meter.backend.synchronize, False) for name in calls}
-        for _ in range(DEFAULT_WARMUP + steps):
-            for name in chance.sample(list(calls), len(calls)):
-                watches[name].start()
-                calls[name]()
-                watches[name].stop()
-    return {
+        block = min(sampling.BLOCK, steps // 2)
+        watches = {name: meter.backend.stopwatch(False, block) for name in calls}
+        turn = next(iter(watches.values())).block
+        for total in (DEFAULT_WARMUP, steps):
+            for done in range(0, total, turn):
+                for name in chance.sample(list(calls), len(calls)):
+                    for _ in range(min(turn, total - done)):
+                        watches[name].start()
+                        calls[name]()
+                        watches[name].stop()
+                    watches[name].settle()
+    times_s = {
         name: [sampling.cost(step) or step.wall_s for step in watch.steps[-steps:]]
         for name, watch in watches.items()
     }
+    return times_s, turn
 
 
 def variants(
-    times_s: Mapping[str, list[float]], peaks: Mapping[str, int | None], baseline: str
+    times_s: Mapping[str, list[float]],
+    peaks: Mapping[str, int | None],
+    baseline: str,
+    turn: int = 1,
 ) -> tuple[Variant, ...]:
     def parts(times: list[float]) -> list[float]:
-        size = max(1, len(times) // _PARTS)
+        size = max(turn, len(times) // _PARTS)
         return [statistics.fmean(times[n : n + size]) for n in range(0, len(times), size)]
 
     found = []

@@ -14,9 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from pytest_gpubudget.census import Census
 from pytest_gpubudget.measure import clock, compiled, work
+from pytest_gpubudget.measure.card_queue import is_capturing
 from pytest_gpubudget.measure.origins import Origins
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.timeline import Timeline
+from pytest_gpubudget.measure.timing import Stopwatch
 from pytest_gpubudget.model import GpuStatus
 from pytest_gpubudget.modes import pushed
 from pytest_gpubudget.patching import in_new_threads, patched
@@ -60,7 +62,7 @@ class _Mode(TorchDispatchMode):
         with torch._C.DisableTorchFunction():  # Or each look at a tensor would pass the modes.
             use = backend.origins.see(func, args, result)
             if operator is not None:
-                backend.work.count(operator, args, result)
+                backend.work.count(operator, args, result, backend.origins.line_behind_backward())
                 if gap is not None:
                     timed = operator.name, backend.kernel_s, operator.syncs
                     backend.timeline.add(gap, timed, use)
@@ -122,7 +124,7 @@ class DispatchBackend(ABC):
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         began = clock.now()
         result = func(*args, **kwargs)
-        if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        if self.device.type == "cuda" and not is_capturing(self.device):
             torch.cuda.synchronize(self.device)
         self.kernel_s = clock.now() - began
         return result
@@ -169,6 +171,15 @@ class DispatchBackend(ABC):
 
     def live_allocations(self) -> int | None:
         return len(self.census.live)
+
+    def earlier_bytes(self) -> int:
+        return 0
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def stopwatch(self, with_reference: bool, block: int) -> Stopwatch:
+        return Stopwatch(self.synchronize, with_reference)
 
     def status(self) -> GpuStatus | None:
         return None

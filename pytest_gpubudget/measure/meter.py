@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
 
-from pytest_gpubudget.measure import heap, reference
+from pytest_gpubudget.measure import clock, heap, reference
 from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.collectives import Collectives
 from pytest_gpubudget.measure.dispatch import DispatchBackend
@@ -22,16 +22,21 @@ from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
 from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.ranks import launched
+from pytest_gpubudget.sampling import BLOCK
 from pytest_gpubudget.settings import Settings
 
 DEFAULT_NAME = "default"
-_TRACKED = ("composition", "series", "leak", "profile", "parameters", "snapshots", "distributed")
+_TRACKED = (
+    *("composition", "series", "leak", "profile", "parameters"),
+    *("sections", "snapshots", "distributed"),
+)
 
 
 class Meter:
     """Takes measurements while it is `active`.
 
     Without `tracks`, as in a fresh run, it only times. Memory figures in `known` replace its own.
+    The measurements named in `step_by_step` wait for a GPU after each step, as their baselines did.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class Meter:
         known: Mapping[str, Measurement] | None = None,
         turns: Turns | None = None,
         progress: Callable[[str], None] | None = None,
+        step_by_step: Collection[str] = (),
     ) -> None:
         self.backend = backend
         self.settings = settings or Settings()
@@ -59,6 +65,7 @@ class Meter:
         self._known = known or {}
         self.turns = turns
         self._progress = progress
+        self._step_by_step = step_by_step
         self.is_rank = launched.root_pid() is not None
         self._collectives = Collectives(backend.device) if self.is_rank and tracks else None
         if self._collectives is not None and isinstance(backend, DispatchBackend):
@@ -111,13 +118,20 @@ class Meter:
                 self.begin_step(self._body)
             try:
                 yield
-            finally:
-                if (body := self._body) is not None:
-                    if not body.times_s:
-                        body.end_step()
-                    body.close_window(has_ended=True)
-                    self.finish(body)
-                    self._body = None
+            except BaseException:
+                with suppress(RuntimeError):  # The card is lost, and the test's error says more.
+                    self._end_body()
+                raise
+            self._end_body()
+
+    def _end_body(self) -> None:
+        body, self._body = self._body, None
+        if body is not None:
+            if not body.count:
+                body.end_step()
+            body.settle()
+            body.close_window(has_ended=True)
+            self.finish(body)
 
     def _count_parameters(self, optimizer: Optimizer) -> None:
         for recording in self._open:
@@ -151,6 +165,7 @@ class Meter:
             "tracks": self.tracks,
             "with_reference": self.with_reference,
             "known": {**self._known, **own},
+            "step_by_step": [*self._step_by_step, *[DEFAULT_NAME] * (name in self._step_by_step)],
         }
 
     def adopt(self, measurement: Measurement) -> Measurement:
@@ -177,19 +192,40 @@ class Meter:
                 self.with_reference,
                 self.settings,
                 self._collectives,
+                block=1 if name in self._step_by_step else BLOCK,
             )
         )
         return self._open[-1]
 
     def begin_step(self, recording: Recording) -> None:
-        if self.turns is not None and (index := len(recording.times_s) - recording.warmup) >= 0:
-            self.turns.before_step(self.known_of(recording), index)
+        if self.turns is not None and self.turns.is_over(
+            self.known_of(recording), recording.count - recording.warmup
+        ):
+            recording.settle()
+            self.turns.wait()
         recording.begin_step()
 
     @property
     def is_measuring(self) -> bool:
         """Whether a measuring call is under way."""
         return any(recording is not self._body for recording in self._open)
+
+    @property
+    def _can_fail_on_time(self) -> bool:
+        """By these runs alone: not a first look, nor one of a pair, whose sides share the card."""
+        if self.tracks:
+            return self.settings.step_s is not None and not self.settings.rerun
+        return self.turns is None
+
+    def edge_of_a_section(self) -> float:
+        """The time, once the device has caught up. A fresh run is for the step's time alone."""
+        asked = clock.now()
+        if self.tracks or self._step_by_step:
+            self.backend.synchronize()
+        now = clock.now()
+        for recording in self._open:
+            recording.sections_waited_s += now - asked
+        return now
 
     def known_of(self, recording: Recording) -> Measurement | None:
         return self._known.get(recording.name)
@@ -198,13 +234,13 @@ class Meter:
         if recording in self._open:
             recording.end_step()
             if self._progress is not None:
-                self._progress(f"measuring {recording.name}: step {len(recording.times_s)}")
+                self._progress(f"measuring {recording.name}: step {recording.count}")
 
     def finish(self, recording: Recording) -> Measurement:
         if recording in self._open:
             self._open.remove(recording)
             is_paired = self.turns is not None or (self.is_rank and not self.tracks)
-            measurement = recording.finish(keep_steps=is_paired)
+            measurement = recording.finish(is_paired, may_wait=self._can_fail_on_time)
             if self.settings.fake:  # Nothing was computed.
                 measurement = replace(measurement, run=None, times_s=(), losses=())
             self.adopt(measurement)
@@ -212,6 +248,7 @@ class Meter:
 
     @contextmanager
     def untracked(self, recording: Recording) -> Iterator[None]:
+        recording.settle()
         recording.close_window()
         # An enclosing measurement still needs the tracking.
         if self._host is None or len(self._open) > 1:

@@ -6,30 +6,33 @@ Nothing here raises: a figure that the driver hides is None, with a reason for t
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any, TypeAlias
+from statistics import fmean
+from typing import Any, TypeAlias, TypeVar
 
 import pynvml
 
 from pytest_gpubudget.model import GpuStatus
 
 _Handle: TypeAlias = Any
+T = TypeVar("T")
 
 _FIGURES = tuple(f.name for f in fields(GpuStatus) if f.name != "unavailable")
 _NOT_AVAILABLE = 2**64 - 1
 
-#: An idle card, and clocks that someone set on purpose, are not throttling.
-_HARMLESS_BITS = 0x1 | 0x2
-_THROTTLING = {
+#: An idle card, clocks that someone set on purpose, the floor that a display needs, and the
+#: board's and the chip's standing limits are not throttling.
+_HARMLESS_BITS = 0x1 | 0x2 | 0x100 | 0x200 | 0x400
+THROTTLING = {
     0x4: "power cap",
     0x8: "hardware slowdown",
     0x10: "sync boost",
     0x20: "software thermal slowdown",
     0x40: "hardware thermal slowdown",
     0x80: "power brake",
-    0x100: "display clock setting",
 }
 
 _REASONS = {
@@ -68,6 +71,7 @@ class Card:
     """
 
     def __init__(self, uuid: str) -> None:
+        self.uuid = uuid
         self._started = False
         self._handle: _Handle = None
         self._why_no_handle = ""
@@ -76,7 +80,7 @@ class Card:
             self._started = True
             self._handle = _find(uuid)
         except Exception as error:
-            self._why_no_handle = _explain(error)
+            self._why_no_handle = explain(error)
 
     def status(self, family: Collection[int] = ()) -> GpuStatus:
         """Read the card now.
@@ -95,7 +99,7 @@ class Card:
             try:
                 return query(*args)
             except Exception as error:
-                unavailable.update(dict.fromkeys(names, _explain(error)))
+                unavailable.update(dict.fromkeys(names, explain(error)))
                 return None
 
         def figure(name: str, query: Callable[..., Any], *args: Any) -> None:
@@ -124,6 +128,41 @@ class Card:
 
         return GpuStatus(**figures, unavailable=unavailable)
 
+    def clocks(self) -> tuple[int, int | None, int | None]:
+        """The bits that say what holds the clock down, the clock, and its highest setting."""
+        card = self._asked(_whole_card, self._handle)
+        return (
+            self._asked(_clock_bits, card) or 0,
+            self._asked(_clock_mhz, card, pynvml.NVML_CLOCK_SM),
+            self._asked(pynvml.nvmlDeviceGetMaxClockInfo, card, pynvml.NVML_CLOCK_SM),
+        )
+
+    def busy(self) -> float | None:
+        """The share of the driver's latest period in which any process's kernel ran."""
+        percent = self._asked(_utilization_percent, self._asked(_own_part, self._handle))
+        return None if percent is None else percent / 100
+
+    def busy_with_others(self, family: Collection[int], since_unix_s: float) -> float | None:
+        """The same for the processes outside `family`, since that time."""
+        query = pynvml.nvmlDeviceGetProcessUtilization
+        if not (samples := self._asked(query, self._handle, int(since_unix_s * 1e6))):
+            return None
+        percents: dict[int, list[int]] = defaultdict(list)
+        for sample in samples:
+            if sample.pid not in {os.getpid(), *family}:
+                percents[sample.pid].append(sample.smUtil)
+        return min(1.0, sum(map(fmean, percents.values())) / 100)
+
+    def admits_one_process(self) -> bool:
+        mode = self._asked(pynvml.nvmlDeviceGetComputeMode, self._handle)
+        return bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+
+    @staticmethod
+    def _asked(query: Callable[..., T], handle: _Handle, *args: Any) -> T | None:
+        with suppress(Exception):
+            return None if handle is None else query(handle, *args)
+        return None
+
     def close(self) -> None:
         """Let go of NVML. It counts its users, so others in this process are not disturbed."""
         self._handle = None
@@ -134,7 +173,7 @@ class Card:
                 pynvml.nvmlShutdown()
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, _Unavailable):
         return str(error)
     if isinstance(error, pynvml.NVMLError):
@@ -244,14 +283,18 @@ def _clock_mhz(card: _Handle, clock: int) -> int:
     return mhz
 
 
-def _throttling(card: _Handle) -> tuple[str, ...]:
+def _clock_bits(card: _Handle) -> int:
     queries = (
         "nvmlDeviceGetCurrentClocksEventReasons",
         "nvmlDeviceGetCurrentClocksThrottleReasons",
     )
-    mask = _call_newest(queries, card) & ~_HARMLESS_BITS
+    return int(_call_newest(queries, card))
+
+
+def _throttling(card: _Handle) -> tuple[str, ...]:
+    mask = _clock_bits(card) & ~_HARMLESS_BITS
     bits = (1 << n for n in range(mask.bit_length()))
-    return tuple(_THROTTLING.get(bit, f"driver reason {bit:#x}") for bit in bits if mask & bit)
+    return tuple(THROTTLING.get(bit, f"driver reason {bit:#x}") for bit in bits if mask & bit)
 
 
 def _memory_bytes(device: _Handle, which: str) -> int:

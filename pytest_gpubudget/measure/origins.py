@@ -24,6 +24,7 @@ from pytest_gpubudget.storages import blocks_of
 #: Its locals are only its arguments, so reading them keeps nothing alive for longer. Module hooks
 #: would do too, but they make torch.compile warn and compile again.
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _TEST_RUNNER = os.path.join("_pytest", "python.py")
 _COPIES = ("_to_copy", "clone")
 _DETACH = torch.ops.aten.detach.default
@@ -36,6 +37,9 @@ class Origins:
         self._census = census
         self._names: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._places: dict[int, Place] = {}
+        #: For nodes whose operators record nothing: an `autograd.Function`, or compiled code.
+        self._functions: dict[int, Place] = {}
+        self._latest = Place()
         #: The graph task and the number of the node whose backward ran last.
         self._served = (-1, 0)
         self._in_optimizer = self._in_closure = False
@@ -62,7 +66,7 @@ class Origins:
         # In backward, it is a checkpoint that records a graph.
         records = torch.is_grad_enabled() and any(t.requires_grad for t, _ in sources)
         self._in_closure = self._in_optimizer and node is None and (records or self._in_closure)
-        place = self._place(node, records)
+        place = self._latest = self._place(node, records)
         category = "activations" if records else _category(phase, place, sources)
         name = getattr(func, "__name__", "").partition(".")[0]
         if name in _COPIES and category == "inputs" and sources and sources[0][1].place.stack:
@@ -101,13 +105,23 @@ class Origins:
         if node is not None and not records and (known := self._places.get(node._sequence_nr())):
             self._serve(node._sequence_nr())
             return known
-        place = self.place_of(sys._getframe(2), registers=True)
-        if records and node is None:
-            if len(self._places) >= _REMEMBERED:
-                self._places.clear()
-            # If the operator has a node, that has been made by now, with the number before this.
-            place.awaits_backward = self._places.setdefault(sequence_number() - 1, place) is place
+        place = self.place_of(sys._getframe(2), of_operator=True)
+        if self.phase() == "backward":
+            cause = self._functions.get(node._sequence_nr(), self._latest) if node else self._latest
+            return place if place.stack else Place(place.module or cause.module, cause.stack)
+        places = self._places if records else self._functions
+        if len(places) >= _REMEMBERED:
+            places.clear()
+        # If the operator has a node, that has been made by now, with the number before this.
+        is_first = places.setdefault(sequence_number() - 1, place) is place
+        place.awaits_backward = records and is_first
         return place
+
+    def line_behind_backward(self) -> Line | None:
+        """In backward: the user's line that caused the operator which was seen last."""
+        if (node := torch._C._current_autograd_node()) is None:
+            return self._latest.line if self.phase() == "backward" else None
+        return self._places.get(node._sequence_nr(), self._latest).line
 
     def _serve(self, number: int) -> None:
         """With the nodes since the one before, whose backward had no operator, as that of `add`."""
@@ -117,20 +131,23 @@ class Origins:
             if (place := self._places.get(each)) is not None:
                 place.awaits_backward = False
 
-    def place_of(self, frame: FrameType | None, registers: bool = False) -> Place:
+    def place_of(self, frame: FrameType | None, of_operator: bool = False) -> Place:
+        """An operator's stack ends where backward began, as it does on a GPU's own thread."""
         modules: list[nn.Module] = []
         stack: list[Line] = []
         name = None
         while (
             frame is not None and (whose := _whose((code := frame.f_code).co_filename)) != "pytest"
         ):
+            if of_operator and code is _ENGINE:
+                break
             if whose == "user" and len(stack) < _DEPTH:
                 stack.append((code.co_filename, frame.f_lineno))
             elif name is None and code is _MODULE_CALL:
                 modules.append(frame.f_locals["self"])
                 name = self._name(modules[0])
             frame = frame.f_back
-        if name is None and modules and registers:
+        if name is None and modules and of_operator:
             for root in reversed(modules):
                 if self._name(root) is None:
                     self._register(root)

@@ -6,6 +6,7 @@ import itertools
 import os
 from collections import defaultdict
 from dataclasses import replace
+from statistics import fmean
 
 import psutil
 
@@ -15,8 +16,9 @@ from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.collectives import Collectives, StepCollectives
 from pytest_gpubudget.measure.host import HostMemory
 from pytest_gpubudget.measure.inspection import Inspection
+from pytest_gpubudget.measure.losses import Losses
 from pytest_gpubudget.measure.tallies import Running
-from pytest_gpubudget.measure.timing import Stopwatch, run_of
+from pytest_gpubudget.measure.timing import Span
 from pytest_gpubudget.measure.tracing import Tracing
 from pytest_gpubudget.model import Host, Measurement, Memory, Metric, Peaks
 from pytest_gpubudget.settings import Settings
@@ -39,15 +41,19 @@ class Recording:
         host: HostMemory | None,
         with_reference: bool,
         settings: Settings,
-        collectives: Collectives | None = None,
+        collectives: Collectives | None,
+        block: int,
     ) -> None:
         self.name = name
         self.items: float | None = None
-        self.losses: list[float] = []
-        #: Every step, of which the first `warmup` are not reported.
+        self.losses = Losses()
+        #: The steps that have ended on the host.
+        self.count = 0
+        #: Those that the device has ended too, of which the first `warmup` are not reported.
         self.times_s: list[float] = []
         self.warmup = 0
         self._backend = backend
+        self._block = block
         self._host = host
         #: Where the reported steps end, if some were taken only for the timing gate.
         self.reported_until: int | None = None
@@ -68,20 +74,25 @@ class Recording:
         self._window = Measurement(name, Memory())
         self._host_bytes: int | None = None
         self._cpu_s, self._io_wait_s, self._opened = _cpu_s(), _io_wait_s(), clock.now()
-        self.start_timing(with_reference)
+        self._new_stopwatch(with_reference)
 
     def start_timing(self, with_reference: bool) -> None:
         """Only the steps from here on go into the run."""
+        self.settle()
+        self._new_stopwatch(with_reference)
+
+    def _new_stopwatch(self, with_reference: bool) -> None:
         self._overhead_before_s = self._overhead_after_s = self._backend.overhead_s()
-        self.stopwatch = Stopwatch(self._backend.synchronize, with_reference)
+        self.sections_waited_s = 0.0
+        self.stopwatch = self._backend.stopwatch(with_reference, self._block)
 
     @property
     def is_rising(self) -> bool:
-        return self._host is not None and len(self.times_s) - self._last_rise < _RISING_STEPS
+        return self._host is not None and self.count - self._last_rise < _RISING_STEPS
 
     @property
     def is_growing(self) -> bool:
-        is_early = len(self.times_s) < _GROWING_STEPS
+        is_early = self.count < _GROWING_STEPS
         return is_early and self._inspection is not None and self._inspection.series.is_growing
 
     def begin_step(self) -> None:
@@ -93,20 +104,34 @@ class Recording:
 
     def end_step(self) -> None:
         at_once = self._inspection.end_timing if self._inspection else None
-        self.times_s.append(self.stopwatch.stop(at_once))
+        if self._collectives is not None:
+            self._collectives.end_step()
+        self.count += 1
+        self._keep(self.stopwatch.stop(at_once))
         self._overhead_after_s = self._backend.overhead_s()
-        self._trace(self._collectives.end_step(self.times_s[-1]) if self._collectives else [])
         if self._inspection is not None:
             if self._collectives is not None:
                 self._collectives.settle()
-            self._read_device(step=len(self.times_s))
+            self._read_device(step=self.count)
             self._inspection.end_step()
 
-    def _trace(self, collectives: list[tuple[str, float, float]]) -> None:
+    def settle(self) -> None:
+        """Waits for the device to end the steps so far."""
+        self._keep(self.stopwatch.settle())
+
+    def _keep(self, spans: list[Span]) -> None:
+        for span in spans:
+            self.times_s.append(span.seconds)
+            self._trace(
+                span, self._collectives.time_step(span.seconds) if self._collectives else []
+            )
+        if spans:
+            self.losses.read()
+
+    def _trace(self, span: Span, collectives: list[tuple[str, float, float]]) -> None:
         if self._tracing is None:
             return
-        began = self.stopwatch.began
-        ended = began + self.times_s[-1]
+        began, ended = span.began, span.began + span.seconds
         phases = self._inspection.phases() if self._inspection else []
         for (phase, start), (_, end) in itertools.pairwise([*phases, ("", ended)]):
             self._tracing.add("phases", phase, max(start, began), min(max(end, began), ended))
@@ -117,13 +142,13 @@ class Recording:
     def add_section(self, name: str, seconds: float, began: float | None = None) -> None:
         if self._tracing is not None and began is not None:
             self._tracing.add("sections", name, began, began + seconds)
-        if len(self.times_s) >= self.warmup and self.reported_until is None:
+        if self.count >= self.warmup and self.reported_until is None:
             self._sections[name].add(seconds)
 
     def take_snapshot(self, name: str) -> None:
         if self._host is not None:
             resident = psutil.Process().memory_info().rss
-            step = len(self.times_s) + 1
+            step = self.count + 1
             self._snapshots[name] = Snapshot(step, self._backend.live_bytes(), resident)
 
     def read_peaks(self) -> None:
@@ -140,7 +165,7 @@ class Recording:
         if after > before:
             self._peak_step = step
         if after > before * (1 + _RISING):
-            self._last_rise = len(self.times_s)
+            self._last_rise = self.count
         self._peaks = _highest(old, new)
         for index, other in enumerate(self._backend.others):
             self._others_peaks[index] = _highest(self._others_peaks[index], other.peaks())
@@ -173,11 +198,12 @@ class Recording:
         """`has_ended` says that the measured code has returned, and its variables are gone."""
         if self._inspection is not None:
             self.read_peaks()
-            memory = replace(self._memory(), window_steps=len(self.times_s))
+            memory = replace(self._memory(), window_steps=self.count)
             self._window = self._inspection.close(Measurement(self.name, memory), has_ended)
             self._host = self._inspection = None
 
-    def finish(self, keep_steps: bool) -> Measurement:
+    def finish(self, keep_steps: bool, may_wait: bool) -> Measurement:
+        self.settle()
         self.close_window()
         elapsed_s = max(clock.now() - self._opened, 1e-9)
         cpu_percent = 100 * (_cpu_s() - self._cpu_s) / elapsed_s
@@ -185,9 +211,12 @@ class Recording:
         if self._io_wait_s is not None and cpu_percent:
             io_wait_percent = round(100 * ((_io_wait_s() or 0) - self._io_wait_s) / elapsed_s, 1)
         gpu, run = self._backend.status(), None
-        if steps := self.stopwatch.settled_steps(on_gpu=gpu is not None):
+        if steps := self.stopwatch.settled_steps():
             overhead_s = (self._overhead_after_s - self._overhead_before_s) / self.stopwatch.count
-            run = run_of(steps, overhead_s, gpu)
+            if self.stopwatch.on_gpu:  # Host and card could have shared the shorter one's time.
+                waited_s = self.sections_waited_s / self.stopwatch.count
+                overhead_s += max(0, min(waited_s, fmean(s.wall_s for s in steps) - waited_s))
+            run = self.stopwatch.run(steps, overhead_s, may_wait)
             was_predicting = self._window.memory.source == "predicted" and run.overhead_s > 0
             step_s = self.plain_step_s or run.step_s
             run = replace(
@@ -201,7 +230,7 @@ class Recording:
             run=run,
             steps=tuple(steps) if keep_steps else (),
             times_s=tuple(self.times_s[self.warmup : self.reported_until]),
-            losses=tuple(self.losses),
+            losses=tuple(self.losses.values),
             total_s=sum(self.times_s),
             items=self.items,
             parameters=sum(self.parameters.values()) or None,

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 import statistics
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-
-import torch
 
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.recording import Recording
@@ -37,16 +34,14 @@ class Repeater:
         meter, recording = self._meter, self._recording
         window = max(WINDOW, warmup)
         if meter.settings.fake:  # There is nothing to time.
-            while len(self._times_s) < window and (
-                recording.is_rising or len(self._times_s) < warmup
-            ):
+            while recording.count < window and (recording.is_rising or recording.count < warmup):
                 self._step()
             return
         recording.warmup = sys.maxsize
         self.take(window)
         while recording.is_growing:
             self._step()
-        recording.warmup = len(self._times_s) + 1  # The first untracked call may differ too.
+        recording.warmup = recording.count + 1  # The first untracked call may differ too.
         with meter.untracked(recording):
             self.take(1)
             if meter.turns is not None:
@@ -55,10 +50,11 @@ class Repeater:
                 return
             if self._wants_plain_steps():
                 self._take_plain(min(max(BLOCK, round(_PLAIN_S / self._times_s[-1])), 20 * BLOCK))
-                recording.reported_until = len(self._times_s)
+                recording.reported_until = recording.count
             recording.start_timing(meter.with_reference)
             while not is_enough(recording.stopwatch.steps):
-                self._step()
+                for _ in range(BLOCK):
+                    self._step()
 
     def exactly(self, steps: int, warmup: int) -> None:
         meter, recording = self._meter, self._recording
@@ -73,7 +69,7 @@ class Repeater:
         recording.start_timing(meter.with_reference)
         left = steps
         while left and (
-            len(self._times_s) < WINDOW
+            recording.count < WINDOW
             or left < MIN_STEPS
             or recording.is_rising
             or recording.is_growing
@@ -82,6 +78,7 @@ class Repeater:
             left -= 1
         if not left:
             return
+        recording.settle()
         with meter.untracked(recording) if meter.backend.slows_steps else nullcontext():
             plain = left // 2 if left >= 2 * BLOCK and self._wants_plain_steps() else 0
             if plain:
@@ -100,21 +97,11 @@ class Repeater:
         self._recording.start_timing(with_reference)
         for _ in range(count):
             self._step()
+        self._recording.settle()
 
     def _step(self) -> None:
-        self._meter.begin_step(self._recording)
+        recording = self._recording
+        self._meter.begin_step(recording)
         returned = self._call()
-        self._meter.end_step(self._recording)
-        if (loss := as_loss(returned)) is not None:
-            self._recording.losses.append(loss)
-
-
-def as_loss(returned: object) -> float | None:
-    """A step's return value as a number, if it is a scalar."""
-    if isinstance(returned, torch.Tensor):
-        if returned.numel() != 1 or returned.is_meta or returned.is_complex():
-            return None
-        with torch._C._DisableTorchDispatch() if type(returned) is torch.Tensor else nullcontext():
-            return float(returned.item())  # Unseen by the counters: it is not the user's work.
-    is_number = isinstance(returned, numbers.Real) and not isinstance(returned, bool)
-    return float(returned) if is_number else None  # type: ignore[arg-type]
+        self._meter.end_step(recording)
+        recording.losses.add(returned, is_done=len(self._times_s) == recording.count)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from pytest_gpubudget.arguments import built_step
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
+from pytest_gpubudget.measure.exhaustion import what_ran_out
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.model import Measurement, Metric
@@ -78,7 +77,9 @@ class Search:
                 meter.begin_step(recording)
                 step()
                 meter.end_step(recording)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if what_ran_out(error, meter.backend.device) != "gpu":
+                raise
             is_out_of_memory = True
         finally:
             self._tried[size] = self._finish(recording)

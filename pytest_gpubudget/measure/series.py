@@ -30,6 +30,7 @@ class Series:
         self._steps, self._examined = 0, 0
         self._process = psutil.Process()
         self._mark = Mark()
+        self._earlier_bytes = backend.earlier_bytes()
         if self._census is not None:
             self._mark.move(backend.live_bytes(), self._census.count)
             self._census.watchers.append(self._mark)
@@ -52,6 +53,10 @@ class Series:
             self._examine(has_ended=False)
 
     def _sample(self) -> None:
+        # A loop over batches that an earlier test left on the card is no leak.
+        if found := self._backend.earlier_bytes() - self._earlier_bytes:
+            self._earlier_bytes += found
+            self.samples = [replace(s, live_bytes=s.live_bytes + found) for s in self.samples]
         live_bytes, peak, categories = self._backend.live_bytes(), None, None
         if (census := self._census) is not None:
             categories = composition.by_category(census.at(self._mark))

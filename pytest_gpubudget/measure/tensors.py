@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpubudget.frames import is_users
 from pytest_gpubudget.storages import Block, blocks_of
 
 
@@ -26,11 +27,12 @@ class Holding:
     inherited: list[Block]
 
 
-def reachable(roots: Iterable[object]) -> list[Block]:
+def reachable(roots: Iterable[object], through_globals: bool = False) -> list[Block]:
     """The allocations that these objects keep alive, gradients included.
 
     The walk does not enter modules, classes, stack frames or pytest's own objects, since
-    everything in the process can be reached through those.
+    everything in the process can be reached through those. With `through_globals`, it does follow
+    the globals that the user's functions name.
     """
     found: dict[int, Block] = {}
     seen: dict[int, object] = {}
@@ -47,6 +49,8 @@ def reachable(roots: Iterable[object]) -> list[Block]:
                 assert isinstance(thing, torch.Tensor)
                 found.update((id(block.owner), block) for block in blocks_of(thing))
             stack.extend(_contents(thing, role))
+            if through_globals and role is _Role.FUNCTION:
+                stack.extend(_named_globals(thing))
     return list(found.values())
 
 
@@ -74,6 +78,15 @@ def _role(kind: type) -> _Role:
         return _Role.TENSOR
     special = {types.FunctionType: _Role.FUNCTION, types.GeneratorType: _Role.GENERATOR}
     return special.get(kind, _Role.CONTAINER)
+
+
+def _named_globals(function: Any) -> list[object]:
+    code = function.__code__
+    names = code.co_names if is_users(code.co_filename) else ()
+    found = [function.__globals__.get(name) for name in names]
+    spaces = [vars(each) for each in found if issubclass(type(each), (types.ModuleType, type))]
+    attributes = [space.get(name) for space in spaces for name in names]
+    return [*found, *attributes]
 
 
 def _contents(thing: Any, role: _Role) -> list[object]:

@@ -27,9 +27,9 @@ class Turns:
     #: Picks the core that both sides share.
     seed: int
 
-    def before_step(self, known: Measurement | None, index: int) -> None:
-        if index % _steps_a_turn(known) == 0:
-            self.wait()
+    def is_over(self, known: Measurement | None, index: int) -> bool:
+        """Before this step. Those of the warm-up, below zero, need no turn."""
+        return index >= 0 and index % _steps_a_turn(known) == 0
 
     def steps(self, known: Measurement | None) -> int:
         count = min(_RUN_S / _step_s(known), _TURNS * _steps_a_turn(known), MAX_STEPS)
@@ -52,7 +52,8 @@ class Turns:
 
 
 def _steps_a_turn(known: Measurement | None) -> int:
-    return max(1, round(_TURN_S / _step_s(known)))
+    block = known.run.block if known is not None and known.run is not None else 1
+    return block * max(1, round(_TURN_S / _step_s(known) / block))
 
 
 def _step_s(known: Measurement | None) -> float:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_gpubudget.census import Line
 from pytest_gpubudget.frames import is_users, place
 from pytest_gpubudget.measure.flops import Formula, formula_for
 from pytest_gpubudget.model import COUNTERS, Count, Work
@@ -65,15 +66,17 @@ class WorkCounter:
         #: The measurements that still want steps counted.
         self.readers: weakref.WeakSet[StepCounts] = weakref.WeakSet()
 
-    def count(self, operator: Operator, args: Any, result: Any) -> None:
+    def count(self, operator: Operator, args: Any, result: Any, cause: Line | None) -> None:
+        """`cause` is the line of an operator of backward, which has no caller of the user's."""
         if not self.readers:
             return
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = None if cause else sys._getframe(2)
         while frame is not None and not is_users(file := frame.f_code.co_filename):
             if operator.syncs and file.startswith(_OPTIMIZERS):
                 return  # An optimizer reads its step count, which stays on the host.
             frame = frame.f_back
-        site = (operator.name, file, frame.f_lineno) if frame else (operator.name, "", 0)
+        line = (file, frame.f_lineno) if frame else cause or ("", 0)
+        site = (operator.name, *line)
         totals = self.totals
         totals["operators"][site] += 1
         if operator.reads_from is not None:

@@ -9,17 +9,20 @@ import traceback
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_gpubudget.baselines.store import Store
 from pytest_gpubudget.diagnose.text import fitted
+from pytest_gpubudget.errors import RankError
 from pytest_gpubudget.gate import common, revision, stored
 from pytest_gpubudget.gate.common import Judgement, Trial
 from pytest_gpubudget.gate.explaining import explain
 from pytest_gpubudget.model import Check, Measurement
 from pytest_gpubudget.plugin import RECORD, marker, options
+from pytest_gpubudget.plugin.health import Health
 from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.progress import Progress
 from pytest_gpubudget.plugin.sharing import Sharing
@@ -27,7 +30,7 @@ from pytest_gpubudget.report import junit
 from pytest_gpubudget.report.document import build_record
 from pytest_gpubudget.report.text import one_line
 from pytest_gpubudget.runs.pool import Launch
-from pytest_gpubudget.runs.reruns import Reruns
+from pytest_gpubudget.runs.reruns import Request, Reruns
 from pytest_gpubudget.runs.sides import Sides
 from pytest_gpubudget.settings import Settings
 from pytest_gpubudget.verdict import memory, timing
@@ -54,6 +57,7 @@ class Judge(Observer):
         )
         self._sharing = Sharing(config)
         config.pluginmanager.register(self._sharing)
+        config.pluginmanager.register(Health(config))
         self._sides: Sides | None = None
         self._session_began = self._test_began = time.monotonic()
 
@@ -124,7 +128,7 @@ class Judge(Observer):
         judgement = Judgement(measurements)
         if error is None:
             judgement = self._judge(item, measurements, settings, environment)
-        elif _is_out_of_memory(error):
+        else:
             judgement.add(self._out_of_memory(item, meter, settings, error))
         self.keep(item, judgement, settings, environment)
         return self._failure(judgement.checks, named=len(measurements) > 1)
@@ -192,7 +196,13 @@ class Judge(Observer):
             pool=lambda of_revision: self.sides().pool(of_revision),
             timeout_s=self._limit_s(since=self._test_began),
             progress=self._progress.show,
+            here=partial(self._run_here, item),
         )
+
+    def _run_here(self, item: pytest.Item, request: Request) -> dict[str, Measurement]:
+        from pytest_gpubudget.plugin.again import run_again
+
+        return run_again(item, self, request)
 
     def _is_detailed(self, judgement: Judgement) -> bool:
         return judgement.failed or self._config.option.gpubudget_level == "detailed"
@@ -214,13 +224,21 @@ class Judge(Observer):
 
     def _out_of_memory(
         self, item: pytest.Item, meter: Meter, settings: Settings, error: BaseException
-    ) -> Check:
+    ) -> Check | None:
+        from pytest_gpubudget.measure.exhaustion import what_ran_out
+
+        if (whose := what_ran_out(error, meter.backend.device)) is None:
+            return None
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename == str(item.path)] or frames
-        where = f"\nAt {os.path.basename(own[-1].filename)}:{own[-1].lineno}: {own[-1].line}"
+        text = f"{error}\nAt {os.path.basename(own[-1].filename)}:{own[-1].lineno}: {own[-1].line}"
         # The frames hold the tensors that filled the device.
         traceback.clear_frames(error.__traceback__)
-        return memory.check_out_of_memory(f"{error}{where}", meter.final_bytes, settings)
+        if whose == "host":
+            return memory.check_host_out_of_memory(text, meter.backend.device.type == "cuda")
+        # Ranks hold their memory in processes of their own.
+        held_bytes = None if isinstance(error, RankError) else meter.final_bytes
+        return memory.check_out_of_memory(text, held_bytes, settings)
 
     def _failure(self, checks: list[Check], named: bool) -> str | None:
         option = self._config.option
@@ -237,14 +255,6 @@ class Judge(Observer):
             if check.verdict in failing
         ]
         return fitted(messages) or None
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    import torch
-
-    return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
 
 
 def _launch(config: pytest.Config) -> Launch:

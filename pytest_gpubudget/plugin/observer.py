@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from pytest_gpubudget.measure.backend import Backend
     from pytest_gpubudget.measure.meter import Meter
     from pytest_gpubudget.profiler import Profiler
+    from pytest_gpubudget.runs.reruns import Request
     from pytest_gpubudget.settings import Settings
 
 
@@ -63,6 +65,38 @@ class Observer(ABC):
         may_name_it = "gpubudget_device" in getattr(item, "fixturenames", ())
         return backend_for(device, settings.gpu, may_name_it)
 
+    def meter_for(
+        self,
+        request: Request,
+        item: pytest.Item,
+        has_profiler: bool,
+        wait_for_turn: Callable[[], None] = lambda: None,
+    ) -> Meter:
+        """For a further run of a test."""
+        from pytest_gpubudget.measure.backend import backend_for
+        from pytest_gpubudget.measure.cpu import CpuBackend
+        from pytest_gpubudget.measure.meter import Meter
+        from pytest_gpubudget.measure.turns import Turns
+
+        if request.purpose == "time":
+            turns = None if request.pair_seed is None else Turns(wait_for_turn, request.pair_seed)
+            return Meter(
+                backend_for(self.get_device()),
+                tracks=False,
+                with_reference=not turns,
+                known=request.known,
+                turns=turns,
+                step_by_step=request.step_by_step,
+            )
+        settings, holdings = (
+            marker.settings_for(item, has_profiler),
+            partial(self.holdings.of, item),
+        )
+        if request.purpose == "memory":
+            return Meter(self.backend_for(item, settings), settings=settings, holdings=holdings)
+        backend = CpuBackend(instrumented=self.get_device())  # It follows operators on any device.
+        return Meter(backend, settings=settings, known=request.known, holdings=holdings)
+
     def follows_fixtures(self) -> bool:
         """Whether a prediction may need to know what the fixtures put on the device."""
         if not self._predicted or "torch" not in sys.modules:
@@ -76,6 +110,13 @@ class Observer(ABC):
                 with suppress(pytest.fail.Exception):  # The test's own set-up reports it.
                     settings = marker.settings_for(item)
                     self._predicted |= {settings.fake} if settings.gpu else set()
+
+    @pytest.hookimpl(specname="pytest_collection_finish")
+    def pytest_collection_finish_for_the_gpu(self) -> None:
+        if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+            from pytest_gpubudget.measure.earlier import note_imported
+
+            note_imported()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:

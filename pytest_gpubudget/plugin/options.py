@@ -211,10 +211,22 @@ def device(config: pytest.Config) -> torch.device:
         raise pytest.UsageError(f"--gpu-budget-device: {error}") from None
 
 
+def refuse_an_unusable_gpu(config: pytest.Config) -> None:
+    """Predicting instead would leave all of that GPU's baselines unchecked."""
+    from pytest_gpubudget.measure.unusable import unusable_gpu
+
+    if device_name(config) == "auto" and (cause := unusable_gpu()):
+        raise pytest.UsageError(f"{cause}\nTo go on without it, pass --gpu-budget-device=cpu")
+
+
+def asks_to_measure(config: pytest.Config) -> bool:
+    """As `is_measuring`, before the conftest files have been loaded."""
+    return any(value_of(config, f"gpubudget{name}") for name in ("", "_update", "_against"))
+
+
 def leaves_the_card_open(config: pytest.Config) -> bool:
-    """Whether it measures on a GPU that the command does not name. Asked before the conftests."""
-    measures = any(value_of(config, f"gpubudget{name}") for name in ("", "_update", "_against"))
-    return measures and device_name(config) in ("auto", "cuda")
+    """Whether it measures on a GPU that the command does not name."""
+    return asks_to_measure(config) and device_name(config) in ("auto", "cuda")
 
 
 def spawner(config: pytest.Config) -> Spawner:

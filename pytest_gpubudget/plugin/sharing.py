@@ -84,7 +84,8 @@ class Sharing:
         if self._cards.held:
             import torch
 
-            torch.cuda.empty_cache()
+            with suppress(RuntimeError):  # The card is lost, which `Health` reports.
+                torch.cuda.empty_cache()
             self._cards.release()
         if self._cores is not None:
             self._cores.release()

@@ -63,6 +63,8 @@ class Redirect:
         """Before any conftest or test module is imported, as those ask for CUDA at once."""
         if config.pluginmanager.has_plugin(cls.NAME) or options.device(config).type != "cpu":
             return
+        if options.asks_to_measure(config):  # Once redirected, torch claims to have a GPU.
+            options.refuse_an_unusable_gpu(config)
         card = marker.ini_defaults(config).get("gpu") or cards.find(cards.DEFAULT)
         stack = ExitStack()
         config.add_cleanup(stack.close)

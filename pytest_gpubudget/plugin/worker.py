@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -12,7 +13,6 @@ from _pytest.runner import runtestprotocol
 
 from pytest_gpubudget.errors import NoSuchTest, RunError
 from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.plugin import marker
 from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.runs.channel import WORKER_VARIABLE
@@ -70,30 +70,8 @@ class Worker(Observer):
         return is_measuring and super().follows_fixtures()
 
     def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
-        from pytest_gpubudget.measure.backend import backend_for
-        from pytest_gpubudget.measure.cpu import CpuBackend
-        from pytest_gpubudget.measure.meter import Meter
-        from pytest_gpubudget.measure.turns import Turns
-
-        request, backend = self._request, backend_for(self.get_device())
-        assert request is not None
-        if request.purpose == "memory":
-            settings = marker.settings_for(item, has_profiler)
-            backend = self.backend_for(item, settings)
-            return Meter(backend, settings=settings, holdings=lambda: self.holdings.of(item))
-        if request.purpose == "work":  # The CPU's tracker follows operators on any device.
-            backend = CpuBackend(instrumented=self.get_device())
-            return Meter(
-                backend,
-                settings=marker.settings_for(item, has_profiler),
-                known=request.known,
-                holdings=lambda: self.holdings.of(item),
-            )
-        seed = request.pair_seed
-        turns = None if seed is None else Turns(self._server.wait_for_turn, seed)
-        return Meter(
-            backend, tracks=False, with_reference=not turns, known=request.known, turns=turns
-        )
+        assert self._request is not None
+        return self.meter_for(self._request, item, has_profiler, self._server.wait_for_turn)
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> None:
         self._measured = {measurement.name: measurement for measurement in meter.measurements}
@@ -134,7 +112,8 @@ class Worker(Observer):
         self._measured = {}
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         if (device := self.get_device()).type == "cuda":
-            release_memory(device)
+            with suppress(RuntimeError):  # The card is lost, as the test's report says.
+                release_memory(device)
         for report in self._reports:
             if not report.passed:
                 return RunError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,7 +14,7 @@ from pytest_gpubudget.ranks.exchange import Exchange
 from pytest_gpubudget.ranks.merging import Part, merge
 from pytest_gpubudget.ranks.spawning import free_port
 from pytest_gpubudget.runs.pool import Launch, Pool
-from pytest_gpubudget.runs.reruns import Request
+from pytest_gpubudget.runs.reruns import ONE_PROCESS, Request, is_shut_out
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class RankReruns:
     launch: Callable[[bool], Launch]
     timeout_s: float
 
-    def timed(self, index: int) -> Measured:
-        return self._run(False, "time")
+    def timed(self, index: int, step_by_step: Sequence[str]) -> Measured:
+        return self._run(False, "time", step_by_step)
 
     def counted(self, revision: bool) -> Measured:
         return self._run(revision, "work")
@@ -44,9 +44,15 @@ class RankReruns:
         sides = {revision: self._run(revision, "time") for revision in (first, not first)}
         return sides[False], sides[True]
 
-    def _run(self, revision: bool, purpose: Literal["time", "memory", "work"]) -> Measured:
+    def _run(
+        self,
+        revision: bool,
+        purpose: Literal["time", "memory", "work"],
+        step_by_step: Sequence[str] = (),
+    ) -> Measured:
         port = self.exchange.gather(free_port())[0]
-        request = Request(self.nodeid, purpose, {m.name: m for m in self.own.measurements})
+        known = {m.name: m for m in self.own.measurements}
+        request = Request(self.nodeid, purpose, known, step_by_step=step_by_step)
         own = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
         pool = None
         try:
@@ -54,7 +60,7 @@ class RankReruns:
                 launch = self.launch(revision)
                 # A process group that imports have started would not survive a fork.
                 pool = Pool(replace(launch, environ={**launch.environ, **own}, may_fork=False))
-                with pool.worker(0) as worker:
+                with pool.worker(self.nodeid, 0) as worker:
                     reply = worker.ask(request, self.timeout_s)
             except RunError as error:
                 reply = error
@@ -66,5 +72,5 @@ class RankReruns:
                 pool.close()
         for reply in replies.values():
             if isinstance(reply, RunError):
-                raise reply
+                raise RunError(ONE_PROCESS) if is_shut_out(reply) else reply
         return {each.name: each for each in merge(list(replies.values()), self.metric)}

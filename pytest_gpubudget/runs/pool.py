@@ -42,21 +42,30 @@ class Launch:
 class Pool:
     """One worker that forks a process for each run or, where it cannot, a worker for each run.
 
-    Either way, imports and collection are paid once for the suite.
+    On a CPU those stay, so that imports and collection are paid once for the suite. On a GPU each
+    holds a context, so only the latest stays.
     """
 
     def __init__(self, launch: Launch) -> None:
+        #: Whether the GPU has refused its workers a context.
+        self.is_shut_out = False
         self._launch = launch
         self._workers: dict[int, Worker] = {}
         self._forks = True
+        #: By test, the index of its latest run.
+        self._served: dict[str, int] = {}
         self._cannot_start: str | None = None
 
     @contextmanager
-    def worker(self, index: int) -> Iterator[Worker]:
-        """Runs with different `index` never share a process. An exception kills the worker."""
+    def worker(self, test: str, index: int) -> Iterator[Worker]:
+        """A test's runs with different `index` share no process. An exception kills the worker."""
         if self._cannot_start is not None:
             raise RunError(self._cannot_start)
-        slot = 0 if self._forks else index
+        on_gpu = self._launch.device != "cpu"
+        if on_gpu and not self._forks and self._served.get(test, index) != index:
+            self.close()
+        self._served[test] = index
+        slot = 0 if self._forks or on_gpu else index
         try:
             if slot not in self._workers:
                 self._start(slot)
@@ -65,6 +74,10 @@ class Pool:
             if slot in self._workers:
                 self._workers.pop(slot).kill()
             raise
+
+    def shut_out(self) -> None:
+        self.is_shut_out = True
+        self.close()
 
     def _start(self, slot: int) -> None:
         try:

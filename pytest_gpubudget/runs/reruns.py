@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,13 @@ from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.runs.channel import TURN
 from pytest_gpubudget.runs.pool import Pool
+
+ONE_PROCESS = "the GPU is in exclusive-process mode, and admits no process beside pytest's own"
+
+
+def is_shut_out(error: RunError) -> bool:
+    """By CUDA's own words. The card's mode does not tell, as MPS lets others in."""
+    return "busy or unavailable" in str(error)
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Request:
     known: Mapping[str, Measurement]
     #: Given to both sides of a pair of runs, which then take turns.
     pair_seed: int | None = None
+    #: The measurements that wait for a GPU after each step.
+    step_by_step: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -33,10 +42,13 @@ class Reruns:
     pool: Callable[[bool], Pool]
     timeout_s: float
     progress: Callable[[str], None]
+    #: Answers in pytest's own process.
+    here: Callable[[Request], Mapping[str, Measurement]]
 
-    def timed(self, index: int) -> Mapping[str, Measurement]:
+    def timed(self, index: int, step_by_step: Sequence[str]) -> Mapping[str, Measurement]:
         self.progress(f"timing: fresh run {index + 1}")
-        return self._run(False, Request(self.nodeid, "time", self.known), index)
+        request = Request(self.nodeid, "time", self.known, step_by_step=step_by_step)
+        return self._run(False, request, index)
 
     def counted(self, revision: bool) -> Mapping[str, Measurement]:
         self.progress("an instrumented fresh run")
@@ -47,16 +59,27 @@ class Reruns:
         return self._run(True, Request(self.nodeid, "memory", self.known), 0)
 
     def _run(self, revision: bool, request: Request, index: int) -> Mapping[str, Measurement]:
-        with self.pool(revision).worker(index) as worker:
-            reply = worker.ask(request, self.timeout_s)
-        return _unwrapped(reply)
+        pool = self.pool(revision)
+        if not pool.is_shut_out:
+            try:
+                with pool.worker(self.nodeid, index) as worker:
+                    reply = worker.ask(request, self.timeout_s)
+                return _unwrapped(reply)
+            except RunError as error:
+                if not is_shut_out(error):
+                    raise
+                pool.shut_out()
+        if revision:
+            raise RunError(ONE_PROCESS)
+        return self.here(request)
 
     def in_turns(self, index: int) -> tuple[Mapping[str, Measurement], Mapping[str, Measurement]]:
         self.progress(f"timing: pair {index + 1}")
         chance = random.Random()  # Its own, as the global one is the user's.
         request = Request(self.nodeid, "time", self.known, pair_seed=chance.getrandbits(16))
         with ExitStack() as stack:
-            sides = [stack.enter_context(self.pool(old).worker(index)) for old in (False, True)]
+            pools = [self.pool(old) for old in (False, True)]
+            sides = [stack.enter_context(pool.worker(self.nodeid, index)) for pool in pools]
             for side in sides:
                 side.send(request)
             # Both set up their fixtures at once. From the test's body on, only one runs.

@@ -24,12 +24,14 @@ def check(samples: Samples, ceiling_s: float) -> Check:
     if step_s <= ceiling_s:
         return result("pass", f"The median step of {step} is within step_ms, {ceiling}")
     figures = f"{step} > {ceiling} ({format_change(step_s / ceiling_s - 1)})"
-    doubt = disturbance(samples.runs)
-    least = [(min(run.step_s, run.least_s), run.overhead_s) for run in samples.runs]
+    doubt = None
+    least = [(min(run.step_s, run.least_s) * run.own_share, run.overhead_s) for run in samples.runs]
     if any(least_s <= ceiling_s for least_s, _ in least):
-        doubt = "waiting for a core, or the spread between runs, could explain it"
+        doubt = disturbance(samples.runs) or (
+            "waiting for a core, or the spread between runs, could explain it"
+        )
     elif any(least_s - overhead_s <= ceiling_s for least_s, overhead_s in least):
-        doubt = "memory tracking could explain it; rerun=True times the test without it"
+        doubt = "tracking could explain it; rerun=True times the test without it"
     elif any(run.was_traced for run in samples.runs):
         doubt = TRACED
     if doubt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import partial
 
 from pytest_gpubudget.model import Check, Measurement, Memory, MemoryBaseline, Metric, Verdict
@@ -73,12 +74,19 @@ def check_growth(
     if peak is None or old is None:
         return check("inconclusive", f"Memory cannot be compared: {memory.unavailable[metric]}")
 
+    unseen = _unseen_by(baseline, memory, metric) if peak > old else 0
+    peak = max(old, peak - unseen) if unseen else peak
     change = peak / old - 1
     check = partial(check, value=peak, reference=old, change=change, interval=(change, change))
     figures = (
         f"{format_size(old)} → {format_size(peak)} ({format_excess(peak, old)}), "
         f"{_label(memory, metric)}{against.version_note(baseline.torch)}"
     )
+    if unseen:
+        figures += (
+            f"; without {format_size(memory.earlier_bytes or 0)} from before the test, which the "
+            "baseline lacks until it is recorded again"
+        )
     if against.revision:
         figures += f"; ×{peak / old:.3f}, which is exact"
     threshold = max(settings.growth.of(old), 1)
@@ -110,12 +118,12 @@ def update(
         return old, check("inconclusive", f"No memory baseline recorded: {reason}")
     new = baseline_of(memory, settings, torch)
     if old is not None and all(_same(old.peak(m), new.peak(m), settings) for m in _METRICS):
-        new = old
+        new = replace(old, counts_earlier=new.counts_earlier)
     metric = _shared_metric(memory, old or new, settings)
     before, after = old.peak(metric) if old else None, new.peak(metric) or 0
     if before is None:
         message = f"memory none → {format_size(after)}"
-    elif new is old:
+    elif after == before:
         message = f"memory unchanged at {format_size(after)}"
     else:
         message = (
@@ -129,21 +137,41 @@ def update(
 def baseline_of(memory: Memory, settings: Settings, torch: str) -> MemoryBaseline:
     # Process memory includes the CUDA context, which differs between drivers: only on request.
     process = memory.peak_process_bytes if settings.metric == "process" else None
-    return MemoryBaseline(memory.peak_allocated_bytes, memory.peak_reserved_bytes, process, torch)
+    peaks = memory.peak_allocated_bytes, memory.peak_reserved_bytes, process
+    return MemoryBaseline(*peaks, torch, counts_earlier=memory.earlier_bytes is not None)
+
+
+def _unseen_by(baseline: MemoryBaseline, memory: Memory, metric: Metric) -> int:
+    """The most that tensors from before the test add to the peak, if the baseline lacks them."""
+    if baseline.counts_earlier or not memory.earlier_bytes:
+        return 0
+    peak, allocated = memory.peak_reserved_bytes or 0, memory.peak_allocated_bytes or 0
+    # With them come their segments, which may hold all that is reserved and not allocated.
+    return memory.earlier_bytes + (0 if metric == "allocated" else peak - allocated)
 
 
 def check_out_of_memory(error: str, held_bytes: int | None, settings: Settings) -> Check:
-    """The failed budget of a test that the allocator refused, from the allocator's message."""
-    asked = re.search(r"tried to allocate ([\d.]+) (bytes|[KMGTPE]iB)", error, re.IGNORECASE)
-    size = "more"
-    if asked is not None:
-        size = format_size(float(asked[1])) if asked[2] == "bytes" else f"{asked[1]} {asked[2]}"
-    message = f"GPU budget exceeded: out of memory. The test asked for {size}"
+    """The failed budget of a test that the GPU had no room for, from the error's message."""
+    message = f"GPU budget exceeded: out of memory. The test asked for {_asked_for(error)}"
     if held_bytes is not None:
         message += f" while it held {format_size(held_bytes)}"
     if settings.budget_bytes is not None:
         message += f"; its budget is {format_size(settings.budget_bytes)}"
     return Check("budget", "fail", f"{message}.\n{error}", reference=settings.budget_bytes)
+
+
+def check_host_out_of_memory(error: str, on_gpu: bool) -> Check:
+    message = f"The host ran out of memory, not a GPU. The test asked for {_asked_for(error)}."
+    if not on_gpu:
+        message += " To predict a training that is too large for this machine, mark it fake=True."
+    return Check("budget", "fail", f"{message}\n{error}")
+
+
+def _asked_for(error: str) -> str:
+    asked = re.search(r"to allocate ([\d.]+) (bytes|[KMGTPE]iB)", error, re.IGNORECASE)
+    if asked is None:
+        return "more"
+    return format_size(float(asked[1])) if asked[2] == "bytes" else f"{asked[1]} {asked[2]}"
 
 
 def _same(old: int | None, new: int | None, settings: Settings) -> bool:
@@ -178,8 +206,9 @@ def _failure(memory: Memory, message: str, excess_bytes: float) -> tuple[Verdict
         )
     if memory.window_steps > 1 and memory.peak_step is not None:
         message += f"\nThe peak fell in step {memory.peak_step} of {memory.window_steps}."
-    if memory.fixture_bytes:
-        largest = sorted(memory.fixture_bytes.items(), key=lambda pair: -pair[1])[:5]
+    earlier = {"tensors that it used": memory.earlier_bytes} if memory.earlier_bytes else {}
+    if holders := memory.fixture_bytes | earlier:
+        largest = sorted(holders.items(), key=lambda pair: -pair[1])[:5]
         held = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
         message += f"\nHeld before the test began: {held}."
     if memory.prediction and memory.prediction.not_derived:

@@ -32,6 +32,9 @@ def check(new: Measurement, old: TimeBaseline | None, slowdown: float, against: 
     if old is None or not runs or new.run is None:
         cause = "a report has only steps under tracking, coverage or a debugger"
         return result("inconclusive", f"Step time was not compared: {cause}. {hint}")
+    if runs[0].block != (old.block or 1):
+        cause = "only one of the reports has the GPU's steps timed in blocks"
+        return result("inconclusive", f"Step time was not compared: {cause}")
     samples = timing.Samples(
         new.name, new.run, new.work, error=f"the report has no more runs; {hint}"
     )
@@ -51,7 +54,7 @@ def check(new: Measurement, old: TimeBaseline | None, slowdown: float, against: 
         f"{len(old.runs_ms)}); raw median step {format_duration(old_s)} → "
         f"{format_duration(samples.step_s)}"
     )
-    if least >= max(BEYOND_DOUBT, 2 * slowdown) and not timing.disturbance(runs):
+    if least >= max(BEYOND_DOUBT, 2 * slowdown):
         return result("fail", timing.slower_message(figures, slowdown, against))
     if most <= 1 / (1 + BEYOND_DOUBT) - 1 and not old.disturbed:
         return result("improved", f"Faster than {against.name}: step time {figures}")

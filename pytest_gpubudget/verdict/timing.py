@@ -33,6 +33,7 @@ _DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.1, 0.4
 _LEAST_FOLLOWED = 0.9
 #: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
+_SAME_CLOCK = 0.98
 
 
 @dataclass
@@ -46,6 +47,13 @@ class Samples:
     fresh: list[Run] = field(default_factory=list)
     #: Why no more fresh runs can be had.
     error: str | None = None
+    #: Whether the fresh runs wait for the GPU after each step, to match their baseline.
+    step_by_step: bool = False
+
+    def time_step_by_step(self, wanted: bool) -> None:
+        """Drops the runs that were timed the other way."""
+        if self.first.block > 1 and wanted != self.step_by_step:
+            self.step_by_step, self.fresh = wanted, []
 
     @property
     def runs(self) -> list[Run]:
@@ -79,16 +87,18 @@ class _Evidence:
         paces = [self.pace if r.busy is None else own for r, own in zip(runs, paces, strict=True)]
         #: The size of a slowdown goes by `likely`, and whether there is one by `least`.
         self.least = [
-            _least(run, max(own, own**_LEAST_FOLLOWED))
+            _least(run, max(own, own**_LEAST_FOLLOWED)) * _own_share(run, baseline)
             for run, own in zip(runs, paces, strict=True)
         ]
         self.likely = [
-            least if run.busy is None else _least(run, own**pace.FOLLOWED)
+            least if run.busy is None else _least(run, own**pace.FOLLOWED) * run.own_share
             for run, own, least in zip(runs, paces, self.least, strict=True)
         ]
         self.old = [run_ms / 1e3 for run_ms in baseline.runs_ms]
         busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
         threaded = runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1
+        # Runs in one process share whatever its memory layout costs.
+        threaded = threaded or runs[0].shares_process
         scaled = statistics.fmean(run.busy or 0 for run in runs)
         per_pace = _DRIFT_PER_SLOWER if self.pace > 1 else _DRIFT_PER_FASTER * math.log(self.pace)
         self.drift = math.hypot(
@@ -102,7 +112,7 @@ class _Evidence:
         return stats.welch(sample, self.old, self.drift)
 
     def is_slower(self, slowdown: float) -> bool:
-        if len(self.samples.fresh) not in LOOKS or disturbance(self.samples.runs):
+        if len(self.samples.fresh) not in LOOKS:
             return False
         seen = self.test(self.likely)
         # A neighbour can mislead the reference for seconds on end, so a close call waits.
@@ -116,13 +126,12 @@ class _Evidence:
         if count >= LOOKS[-1] or self.is_slower(slowdown):
             return False
         first = self.samples.first
-        can_clear = count > 1 or not (count or first.was_predicting or first.was_traced)
+        is_unlike = first.was_predicting or first.was_traced or self.samples.step_by_step
+        can_clear = count > 1 or not (count or is_unlike)
         if can_clear and stats.change(self.most, self.old) < slowdown / 2:
             return False
         if count < RUNS // 2:
             return True
-        if all(run.disturbance for run in self.samples.fresh):
-            return False
         return stats.change(self.likely, self.old) >= slowdown * (0.75 if count < RUNS else 1)
 
     def detectable(self, slowdown: float) -> float:
@@ -137,6 +146,9 @@ class _Evidence:
     def noise(self) -> str:
         if reason := disturbance(self.samples.runs) or contention(self.samples.runs):
             return reason
+        clock_mhz, then_mhz = _clock_mhz(self.samples.runs), self.baseline.clock_mhz
+        if clock_mhz and then_mhz and clock_mhz < _SAME_CLOCK * then_mhz:
+            return f"the GPU's clock was {clock_mhz} MHz, and {then_mhz} MHz for the baseline"
         if self.pace < 0.8:
             return f"the machine ran {1 / self.pace:.1f} times as fast as for the baseline"
         if self.baseline.disturbed:
@@ -172,6 +184,9 @@ def needs_run(samples: Samples, slowdown: float, baseline: TimeBaseline, against
 def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Against) -> Check:
     if any(run.was_traced for run in samples.runs):
         message = f"Step time was not compared: {TRACED}, and {samples.error}"
+        return Check("time", "inconclusive", message, samples.name, value=samples.step_s)
+    if samples.step_by_step and not samples.fresh:
+        message = f"Step time was not compared: {samples.error}"
         return Check("time", "inconclusive", message, samples.name, value=samples.step_s)
     evidence = _Evidence(samples, baseline, against)
     is_slower = evidence.is_slower(slowdown)
@@ -231,6 +246,10 @@ def update(
         if new.disturbed:
             return new, result("inconclusive", f"Step time recorded as {after}, but {noise}")
         return new, result("pass", f"step time none → {after}")
+
+    if old.block != new.block and not new.disturbed:
+        before = format_duration(raw_step_s(old))
+        return new, result("pass", f"step time {before} → {after} (now timed in blocks of steps)")
 
     evidence = _Evidence(samples, old, against)
     seen, before = evidence.test(evidence.most), format_duration(raw_step_s(old))
@@ -298,6 +317,8 @@ def baseline_of(samples: Samples, torch: str) -> TimeBaseline:
         disturbed=not all(run.is_clear for run in runs),
         reference_version=pace.REFERENCE_VERSION,
         busy=round(statistics.fmean(run.busy or 0 for run in runs), 2),
+        block=runs[0].block if runs[0].block > 1 else None,
+        clock_mhz=_clock_mhz(runs),
     )
 
 
@@ -306,10 +327,22 @@ def _most(run: Run, its_pace: float) -> float:
 
 
 def _least(run: Run, its_pace: float) -> float:
+    if run.busy is not None:
+        return pace.rescale(run.least_s, run.busy, its_pace)
     # A slower host may or may not slow such a step, so it can only ever excuse one.
-    return pace.rescale(
-        run.least_s, float(its_pace > 1) if run.busy is None else run.busy, its_pace
-    )
+    return max(run.least_s / max(1, its_pace), run.least_s - run.host_share * run.cost_s)
+
+
+def _own_share(run: Run, baseline: TimeBaseline) -> float:
+    """A lower clock than the baseline's, as under a power cap, excuses as much as it is lower."""
+    if run.clock_mhz and baseline.clock_mhz:
+        return min(run.own_share, run.clock_mhz / baseline.clock_mhz)
+    return run.own_share
+
+
+def _clock_mhz(runs: Sequence[Run]) -> int | None:
+    known = [run.clock_mhz for run in runs if run.clock_mhz]
+    return round(statistics.median(known)) if known else None
 
 
 def _ms(seconds: float) -> float:
