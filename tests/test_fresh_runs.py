@@ -114,7 +114,7 @@ def test_a_marker_alone_is_not_run_again_unless_it_says_so(timed):
 
 
 def test_step_ms_applies_on_a_cpu_that_was_asked_for(timed, monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     timed.write("""
         @pytest.mark.gpu_budget(step_ms=12, slowdown=None)
         @pytest.mark.parametrize("ms", [10, 15])

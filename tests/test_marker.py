@@ -206,7 +206,7 @@ def test_host_memory_includes_spikes_and_children(suite):
 @pytest.mark.parametrize(
     "style", ["def test_it():", "class T(unittest.TestCase):\n def test_it(_):"]
 )
-def test_out_of_memory_is_a_failed_budget_and_frees_the_tensors(suite, style):
+def test_the_hosts_out_of_memory_is_called_that_and_frees_the_tensors(suite, style):
     suite.write(f"""
 import unittest, weakref
 pytestmark = pytest.mark.gpu_budget(mb=64)
@@ -214,7 +214,7 @@ seen = []
 {style}
     held = mib(12)
     seen.append(weakref.ref(held))
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
+    torch.empty(2**60, dtype=torch.uint8)
 def test_next():
     assert seen[0]() is None
     mib(1)
@@ -222,5 +222,5 @@ def test_next():
     result = suite.check()
     first, second = result.tests.values()
     assert (first.verdicts, second.outcome, second.peak) == ({"budget": "fail"}, "passed", 1)
-    assert "asked for 2.00 GiB while it held 12.0 MiB; its budget is 64.0 MiB" in result.text
-    assert "At test_it.py:" in result.text
+    assert first.reason.startswith("The host ran out of memory, not a GPU")
+    assert "At test_it.py:" in result.text and "GPU budget exceeded" not in result.text

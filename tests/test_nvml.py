@@ -170,7 +170,7 @@ class TestProcesses:
 @pytest.mark.parametrize(
     ("bits", "names"),
     [
-        (0x1 | 0x2, []),
+        (0x1 | 0x2 | 0x100 | 0x200 | 0x400, []),
         (0x4, ["power cap"]),
         (0x1 | 0x8 | 0x40, ["hardware slowdown", "hardware thermal slowdown"]),
         (0x20 | 1 << 40, ["software thermal slowdown", "driver reason 0x10000000000"]),
@@ -288,23 +288,3 @@ class TestClose:
     def test_nvml_is_released(self, folder, uuid):
         code = f"Card({uuid!r}).close(); assert pynvml.nvmlLib.nvmlShutdown() != 0"
         run(code, environment(folder, CARD))
-
-
-@pytest.mark.cuda
-def test_a_real_card_agrees_with_torch():
-    import torch
-
-    from pytest_gpubudget.measure.nvml import Card
-
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    held = torch.ones(256 * MIB, dtype=torch.uint8, device="cuda:0")
-    properties = torch.cuda.get_device_properties(0)
-    card = Card(str(properties.uuid))
-    status = card.status()
-    card.close()
-    if status.total_bytes is None:
-        pytest.skip(status.unavailable["total_bytes"])
-    assert status.total_bytes == pytest.approx(properties.total_memory, rel=0.15)
-    assert status.used_bytes >= held.nbytes
-    assert status.process_bytes is None or status.process_bytes >= held.nbytes

@@ -1,12 +1,15 @@
 """Sampling and the timing verdicts, on made-up and seeded numbers."""
 
 import itertools
+import math
 import random
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -245,3 +248,51 @@ def test_runs_that_are_often_slow_are_no_strays():
 def test_a_slower_machine_is_allowed_for_in_the_t_test_but_not_taken_off_the_size_twice():
     assert judge(lambda: run(10, machine=3), record()).verdict != "fail"
     assert judge(lambda: run(11.4 / 1.45**0.05, machine=1.45), record()).verdict == "fail"
+
+
+def on_gpu(ms, machine=1.0, **changes):
+    """A GPU's step does not follow the machine's pace by itself."""
+    return run(ms / machine, machine, **{"busy": None, "block": 10, "clock_mhz": 1980} | changes)
+
+
+HOT = {"disturbance": "the GPU was throttled", "card_share": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("today", "verdict", "words"),
+    [
+        ({"ms": 13, **HOT}, "inconclusive", "throttled"),
+        ({"ms": 20, **HOT}, "fail", "+50.0%"),
+        ({"ms": 10, **HOT}, "pass", ""),
+        ({"ms": 13, "clock_mhz": 1520}, "inconclusive", "1520 MHz, and 1980 MHz for the baseline"),
+        ({"ms": 13, "clock_mhz": 1950}, "fail", ""),
+        ({"ms": 13, "clock_mhz": None}, "fail", ""),
+        ({"ms": 13, "machine": 1.3}, "inconclusive", ""),
+        ({"ms": 13, "machine": 1.3, "host_share": 0.25}, "inconclusive", ""),
+        ({"ms": 13, "machine": 1.3, "host_share": 0.01}, "fail", ""),
+    ],
+)
+def test_a_gpus_slowdown_is_excused_by_no_more_than_could_cause_it(today, verdict, words):
+    check = judge(lambda: on_gpu(**today), record(lambda: on_gpu(10)))
+    assert check.verdict == verdict and words in check.message
+
+
+@pytest.mark.parametrize(("waited_s", "is_clear"), [(60e-6, True), (400e-6, False)])
+def test_waking_the_backward_thread_is_no_sign_of_a_busy_machine(waited_s, is_clear):
+    taken = sampling.blame_waits(steps([1] * 30, helpers_wait_s=waited_s), 1.0, on_gpu=True)
+    assert sampling.summarise(taken, on_gpu=True).is_clear == is_clear
+
+
+@given(st.lists(st.tuples(*[st.floats(1e-5, 0.1)] * 2), min_size=1, max_size=10))
+def test_the_steps_of_a_block_add_up_to_the_time_of_the_plain_loop(work):
+    host = card = 0.0
+    launched = []
+    for host_s, card_s in work:
+        card = max(card, host + host_s) + card_s
+        launched.append((host, host + host_s, card))
+        host += host_s
+    for seen in (launched, [(began, ended, -math.inf) for began, ended, _ in launched]):
+        times = sampling.overlapped(seen, wait=(host, card))
+        assert sum(seconds for _, seconds in times.spans) == pytest.approx(card)
+    idle_s = card - sum(card_s for _, card_s in work)
+    assert sampling.overlapped(launched, (host, card)).exposed_s == pytest.approx(idle_s)

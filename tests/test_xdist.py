@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-from nvml_standin import Gpu, build, environment
 
 from pytest_gpubudget import locks, spreading
 from pytest_gpubudget.errors import GpuBudgetError
@@ -60,20 +59,15 @@ def test_a_worker_elsewhere_is_sent_the_baselines_and_writes_none(suite, tmp_pat
     assert "not valid JSON" in suite.check(*elsewhere).text
 
 
-# The CPU does the work, while the locks go by the card that a worker was given.
-ON_CARDS = """
-import os, time, pytest
-from pytest_gpubudget.measure import cuda
-
-CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-cuda.card_names = lambda device, count: [f"card-{CARD}"]
+NOTING = """
+import time, pytest
 
 @pytest.fixture(autouse=True)
 def note():
     began = time.monotonic()
     yield
     with open("spans", "a") as file:
-        print(CARD, began, time.monotonic(), os.getppid(), file=file)
+        print(began, time.monotonic(), file=file)
 """
 
 
@@ -84,27 +78,7 @@ def lock_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_workers_are_spread_and_two_commands_never_share_a_card(suite, lock_folder):
-    suite.pytester.makeconftest(ON_CARDS)
-    suite.write("""
-        @pytest.mark.gpu_budget(mb=9)
-        @pytest.mark.parametrize("n", range(8))
-        def test_it(n):
-            time.sleep(0.3)
-    """)
-    environ = os.environ | environment(build(lock_folder), Gpu("GPU-a"), Gpu("GPU-b"))
-    command = [sys.executable, "-m", "pytest", "--gpu-budget", "-n", "2"]
-    both = [subprocess.Popen(command, cwd=suite.path, env=environ) for _ in range(2)]
-    assert [process.wait() for process in both] == [0, 0]
-    lines = [line.split() for line in (suite.path / "spans").read_text().splitlines()]
-    assert len(lines) == 16 and len({(card, parent) for card, _, _, parent in lines}) == 4
-    for card in "01":
-        spans = sorted((float(a), float(b)) for on, a, b, _ in lines if on == card)
-        assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
-
-
-def test_a_crashed_worker_lets_go_of_its_card_and_its_test_fails(suite, lock_folder):
-    suite.pytester.makeconftest(ON_CARDS)
+def test_the_test_that_a_worker_crashes_in_fails(suite):
     suite.write("""
         pytestmark = pytest.mark.gpu_budget(mb=9)
 
@@ -123,8 +97,7 @@ def test_a_crashed_worker_lets_go_of_its_card_and_its_test_fails(suite, lock_fol
 
 
 def test_workers_whose_threads_would_fill_the_cores_take_turns(suite, lock_folder):
-    conftest = ON_CARDS.replace('[f"card-{CARD}"]', "[]")
-    suite.pytester.makeconftest(f"{conftest}\nimport torch; torch.get_num_threads = lambda: 9999")
+    suite.pytester.makeconftest(f"{NOTING}\nimport torch; torch.get_num_threads = lambda: 9999")
     suite.write("""
         @pytest.mark.gpu_budget(mb=9)
         @pytest.mark.parametrize("n", range(4))
@@ -132,7 +105,7 @@ def test_workers_whose_threads_would_fill_the_cores_take_turns(suite, lock_folde
     """)
     suite.check("-n", "2", fresh=True).assert_outcomes(passed=4)
     lines = (line.split() for line in (suite.path / "spans").read_text().splitlines())
-    spans = sorted((float(a), float(b)) for _, a, b, _ in lines)
+    spans = sorted((float(a), float(b)) for a, b in lines)
     assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
 
 

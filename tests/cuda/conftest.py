@@ -40,6 +40,21 @@ def gpu(virtual_gpu):
     return None if is_real else virtual_gpu()
 
 
+QUIET_HOST = """
+from pytest_gpubudget.measure import clock, reference
+
+parts = ("python", "dispatch", "products", "memory")
+clock.Scheduler.waits = lambda self: clock.Waits()
+reference.time_reference = lambda: dict.fromkeys(parts, 2e-4)
+"""
+
+
+@pytest.fixture
+def quiet_host(suite):
+    """A host of even pace, so that no verdict depends on what else this machine does."""
+    suite.pytester.makeconftest(QUIET_HOST)
+
+
 @pytest.fixture(autouse=True)
 def plugin_for_children(monkeypatch):
     """On a borrowed GPU machine the checkout may not be installed, and then has no entry point."""
