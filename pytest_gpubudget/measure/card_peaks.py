@@ -128,7 +128,7 @@ class CardPeaks:
             self._rescued = self._rescued.at_least(self.read("peak"))
 
     def reset(self) -> None:
-        _reset(self.device.index)
+        torch.cuda.reset_peak_memory_stats(self.device)
         self._rescued = self._hidden = self._settled = Sizes()
         self._stale_bytes = 0
 

@@ -57,10 +57,10 @@ class EarlierTensors:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(self._close)
-            if any(card.foreign.allocated for card in self._cards.values()):
+            # A search by a profiler inside a measured test would look like use to that test.
+            if not _WATCHED and any(card.foreign.allocated for card in self._cards.values()):
+                stack.callback(self._close)
                 self._watch_all()
-            if _WATCHED:
                 stack.enter_context(_looking_into_compiled_calls())
             yield
 
@@ -109,15 +109,17 @@ class EarlierTensors:
 def _on_cards() -> list[tuple[torch.Tensor, Block]]:
     """Each tensor that has a storage of its own on a card. A wrapper's parts are such tensors."""
     tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+    found = {}
     with torch._C.DisableTorchFunction():
-        tensors += [t.grad for t in tensors if _is_weight(t) and t.grad is not None]
-        unique = {id(t): t for t in tensors if t.is_cuda and torch._C._has_storage(t)}
-        return [
-            (tensor, block)
-            for tensor in unique.values()
-            for block in blocks_of(tensor)
-            if block.device.type == "cuda" and block.owner is tensor.untyped_storage()
-        ]
+        while tensors:
+            tensor = tensors.pop()
+            with suppress(Exception):  # The heap has tensors of any kind, and half-made ones.
+                if tensor.is_cuda and _is_weight(tensor) and tensor.grad is not None:
+                    tensors.append(tensor.grad)
+                for block in blocks_of(tensor) if tensor.is_cuda else ():
+                    if block.owner is tensor.untyped_storage():
+                        found[id(tensor)] = tensor, block
+    return list(found.values())
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
