@@ -79,6 +79,8 @@ class Prediction:
     not_derived: tuple[str, ...] = ()
     #: Prediction over real peak, less one, as seen on published peaks; None where none apply.
     error_range: tuple[float, float] | None = None
+    #: The version of the rules that made the peaks. Only peaks of one version compare exactly.
+    rules: int = 1
 
 
 @dataclass(frozen=True)
@@ -276,6 +278,8 @@ class MemoryBaseline(Peaks):
     leak_bytes: dict[str, int] | None = None
     #: Whether a GPU's peaks include `Memory.earlier_bytes`.
     counts_earlier: bool = False
+    #: As in `Prediction`; None for the first version, and for peaks that are not predicted.
+    rules: int | None = None
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def _memory(figures: dict[str, Any], where: str) -> MemoryBaseline:
         k: _whole(v, f"{where} > {k}") for k, v in figures.items() if k.startswith("peak")
     }
     work = _work(figures["work"], f"{where} > work") if "work" in figures else None
-    readers = {"composition": _composition, "leak_bytes": _leak_bytes}
+    readers = {"composition": _composition, "leak_bytes": _leak_bytes, "rules": _whole}
     details: dict[str, Any] = {
         key: read(figures[key], f"{where} > {key}")
         for key, read in readers.items()

@@ -12,7 +12,7 @@ from pytest_gpubudget.diagnose import memory as causes
 from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.model import Check, Measurement, MemoryBaseline
 from pytest_gpubudget.settings import Settings
-from pytest_gpubudget.verdict import ceiling, leak, memory, timing, work
+from pytest_gpubudget.verdict import ceiling, leak, memory, rules, timing, work
 from pytest_gpubudget.verdict.against import Against
 
 #: What one process measured, by name.
@@ -162,6 +162,14 @@ class Trial:
         if measurement.largest_batch is not None:
             return
         self.old_composition[measurement.name] = baseline.composition if baseline else None
+        if baseline is not None and rules.differ(measurement, baseline):
+            # Counters, and where a leak shows, follow the rules too.
+            self.judgement.add(
+                rules.check_growth(measurement, self.settings, baseline, self.against)
+            )
+            self.judgement.not_checked.append(rules.RECORD_AGAIN)
+            self.check_leak(measurement, None)
+            return
         self.judgement.add(memory.check_growth(measurement, self.settings, baseline, self.against))
         self.check_leak(measurement, baseline.leak_bytes if baseline else None)
         if self.settings.work is not None and measurement.work is not None and baseline is not None:

@@ -12,7 +12,7 @@ from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import BaselineError
 from pytest_gpubudget.gate.common import Judgement, Trial
 from pytest_gpubudget.model import Check, Measurement, MemoryBaseline, TimeBaseline
-from pytest_gpubudget.verdict import memory, timing, work
+from pytest_gpubudget.verdict import memory, rules, timing, work
 
 
 def key_for(kind: FileKind, environment: Mapping[str, Any], nodeid: str) -> Key:
@@ -115,6 +115,8 @@ def _exact_baseline(
     settings, torch = trial.settings, trial.against.torch
     new, result = memory.update(measurement, settings, old, torch)
     trial.judgement.add(result)
+    if old and result and result.verdict == "pass" and rules.differ(measurement, old):
+        new, old = memory.baseline_of(measurement.memory, settings, torch), None
     counters = old.work if old else None
     if new is not None and settings.work is not None and measurement.work is not None:
         counters, result = work.update(

@@ -24,6 +24,8 @@ from pytest_gpubudget.predict.tracer import Tracer
 #: Prediction over real peak, less one, on the published peaks whose operators are all derived.
 #: benchmarks/prediction.py fails if one of them falls outside.
 ERROR_RANGE = (-0.001, 0.001)
+#: Goes up in each release that predicts another peak for any code.
+RULES = 2
 _CUDA_AUTOCAST = 'autocast("cuda"), which is off without --gpu-budget-redirect-cuda'
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
@@ -158,6 +160,7 @@ class PredictedBackend(DispatchBackend):
                 fits=(reserved or allocated) <= allocator.capacity if allocated else None,
                 not_derived=tuple(sorted(tracer.not_derived)),
                 error_range=None if tracer.not_derived or not allocated else ERROR_RANGE,
+                rules=RULES,
             ),
         )
 

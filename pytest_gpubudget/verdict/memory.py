@@ -138,7 +138,13 @@ def baseline_of(memory: Memory, settings: Settings, torch: str) -> MemoryBaselin
     # Process memory includes the CUDA context, which differs between drivers: only on request.
     process = memory.peak_process_bytes if settings.metric == "process" else None
     peaks = memory.peak_allocated_bytes, memory.peak_reserved_bytes, process
-    return MemoryBaseline(*peaks, torch, counts_earlier=memory.earlier_bytes is not None)
+    rules = memory.prediction.rules if memory.prediction else 1
+    return MemoryBaseline(
+        *peaks,
+        torch,
+        counts_earlier=memory.earlier_bytes is not None,
+        rules=rules if rules > 1 else None,
+    )
 
 
 def _unseen_by(baseline: MemoryBaseline, memory: Memory, metric: Metric) -> int:
