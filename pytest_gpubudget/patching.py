@@ -18,6 +18,20 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
+def added(owner: object, name: str, value: object) -> Iterator[None]:
+    """As `patched`, for an attribute that the owner may lack, or only inherit."""
+    if name in vars(owner):
+        with patched(owner, name, value):
+            yield
+        return
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+
+
+@contextmanager
 def in_new_threads(context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
     """Threads that start in this block run inside `context()`, as torch's modes are per thread."""
     start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]

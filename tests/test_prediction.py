@@ -77,6 +77,8 @@ PLACES = {
     "m = nn.Linear(1024, 512, bias=False).to(device); twin = copy.deepcopy(m)": 4,
     "nn.Linear(1024, 512, bias=False, device=device); nn.Linear(4096, 4096)": 2,
     "m = nn.Linear(1024, 512, bias=False).to(device); m.cpu(); mib(2, device)": 2,
+    "m = nn.Linear(1024, 512, bias=False).to(device); m.weight.cpu() * 2": 2,
+    "m = nn.Linear(1024, 512, bias=False).to(device); nn.Linear(512, 512)(torch.ones(512))": 2,
     "torch.save(mib(2), 'x.pt'); x = torch.load('x.pt', map_location=device)": 2,
     "torch.save(mib(8), 'x.pt'); y = mib(2, device); x = torch.load('x.pt', 'cpu')": 2,
     "with ThreadPoolExecutor() as pool: pool.submit(mib, 2, device).result()": 2,

@@ -91,6 +91,30 @@ IDIOMS = [
     "x = torch.ones(2).cuda(); torch.testing.assert_close(x, x.clone()); print(x)",
     "with torch.autocast('cuda'): nn.LSTM(8, 8).cuda()(torch.ones(2, 2, 8).cuda())",
     "torch.backends.cudnn.benchmark = False; assert nn.LSTM(2, 2).cuda()(torch.ones(1, 2).cuda())",
+    "w = nn.Linear(2, 2).cuda().weight; assert not w.cpu().is_cuda and w.is_cuda and w.is_leaf",
+    "w = nn.Parameter(torch.ones(2)); w.cuda().sum().backward(); assert w.is_cpu and w.grad.is_cpu",
+    "m = nn.Linear(2, 2); w = m.weight; assert m.cuda().weight is w and w.is_cuda",
+    "m = nn.Linear(2, 2); assert m(torch.ones(2)).is_cpu and m.weight.is_cpu",
+    "m = nn.LazyLinear(2).cuda(); assert m.weight.is_cuda; m(mib(1, 'cuda').float()); "
+    "assert m.weight.is_cuda",
+    "torch.save([mib(1, 'cuda'), mib(1)], 'x.pt'); "
+    "assert [x.is_cuda for x in torch.load('x.pt')] == [True, False]",
+    "x = torch.ones(2).cuda(); assert x.type() == 'torch.cuda.FloatTensor'; "
+    "assert x.type('torch.LongTensor').type() == 'torch.LongTensor'",
+    "assert torch._C._nn._parse_to('cuda')[0] == torch.device('cuda')",
+    "assert torch.cuda.get_device_properties(0).L2_cache_size == 40 * 2**20",
+    "torch.cuda.set_sync_debug_mode('warn'); assert torch.cuda.get_sync_debug_mode() == 1",
+    "x = torch.ones(2, 2).cuda(); x @ x; del x; torch._C._cuda_clearCublasWorkspaces(); "
+    "assert torch.cuda.memory_allocated() == 0",
+    "import inspect; from torch.utils.data import DataLoader as L; "
+    "assert 'dataset' in inspect.signature(L).parameters and L([1], pin_memory=True).pin_memory",
+    "torch.jit.script(nn.MultiheadAttention(4, 2))",
+    "torch.jit.trace(lambda x: x.view(x.size(0) * 2, -1), torch.ones(4, 2))",
+    "from torch.testing._internal.two_tensor import TwoTensor; "
+    "x = TwoTensor(mib(1, 'cuda'), mib(1, 'cuda')); assert (x + 1).is_cuda and x.cuda() is x",
+    "import torch.distributed as d; from torch.distributed.fsdp import FullyShardedDataParallel "
+    "as F; d.init_process_group('nccl', store=d.HashStore(), rank=0, world_size=1); "
+    "F(nn.Linear(2, 2).cuda(), device_id=0).state_dict(); d.destroy_process_group()",
 ]
 
 
@@ -101,6 +125,42 @@ def test_idioms(predicting, measuring):
     result = predicting.run(REDIRECT, *measuring)
     reasons = dict(zip(IDIOMS, (test.reason for test in result.tests.values()), strict=True))
     assert {code: reason for code, reason in reasons.items() if reason} == {}
+
+
+def test_weights_that_are_offloaded_take_turns_on_the_card(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(mb=100)
+        def test_it():
+            for weight in [nn.Parameter(torch.ones(3 * 2**20)) for _ in range(4)]:
+                weight.to("cuda")
+    """)
+    assert predicting.check(REDIRECT).tests["test_it"].peak == 12
+
+
+def test_a_triton_kernel_is_interpreted(predicting):
+    pytest.importorskip("triton")
+    predicting.write("""
+        import triton, triton.language as tl
+
+        @triton.autotune([triton.Config({"WIDTH": 8}), triton.Config({"WIDTH": 16})], key=[])
+        @triton.jit
+        def row_sums(source, target, WIDTH: tl.constexpr):
+            row, columns = tl.program_id(0), tl.arange(0, WIDTH)
+            values = tl.load(source + 8 * row + columns, columns < 8, other=0)
+            tl.store(target + row, tl.sum(values))
+
+        def sums(rows):
+            source = torch.arange(rows * 8.0, device="cuda")
+            row_sums[(rows,)](source, target := source.new_empty(rows))
+            return target
+
+        @pytest.mark.gpu_budget(mb=100)
+        def test_values(): assert sums(2).tolist() == [28, 92]
+        @pytest.mark.gpu_budget(mb=200, fake=True)
+        def test_without_data(): sums(3 * 2**20)
+    """)
+    result = predicting.check(REDIRECT, fresh=True)
+    assert result.ret == 0 and result.tests["test_without_data"].peak == 9 * 12
 
 
 def test_torchs_memory_functions_read_the_prediction(predicting):
@@ -125,7 +185,7 @@ def test_torchs_memory_functions_read_the_prediction(predicting):
 @pytest.mark.parametrize(
     "code",
     [
-        "torch.distributed.init_process_group('nccl')",
+        "torch.distributed.init_process_group('nccl', rank=0, world_size=2)",
         "torch.cuda.CUDAGraph()",
         "torch.ones(1).to('cuda:1')",
         "torch.ops.team.on_cuda(torch.ones(1).cuda())",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,8 @@ __tracebackhide__ = True
 
 #: By the operator's id, as its own hash is too slow. The entry keeps the id taken.
 _WORK: dict[int, tuple[Any, work.Operator | None]] = {}
+_GOT_A_NUMBER = re.compile(r"of type 'Tensor' for .* found type '(bool|int|float)'")
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 class _Mode(TorchDispatchMode):
@@ -43,7 +46,15 @@ class _Mode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._follow(func, types, args, kwargs or {})
+        except RuntimeError as error:
+            # A mode is handed a number for a tensor that was made of one, as in TorchScript.
+            if not _GOT_A_NUMBER.search(str(error)):
+                raise
+        return self._follow(func, types, _with_tensors(func, args), kwargs or {})
+
+    def _follow(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         backend = _Mode.backend
         if backend is None:
             return func(*args, **kwargs)
@@ -67,6 +78,15 @@ class _Mode(TorchDispatchMode):
                     timed = operator.name, backend.kernel_s, operator.syncs
                     backend.timeline.add(gap, timed, use)
         return result
+
+
+def _with_tensors(func: Any, args: Any) -> list[Any]:
+    return [
+        torch.tensor(arg, dtype=_NUMBERS[type(arg)], device="cpu")
+        if type(arg) in _NUMBERS and isinstance(parameter.type, torch.TensorType)
+        else arg
+        for arg, parameter in zip(args, func._schema.arguments, strict=False)
+    ]
 
 
 class DispatchBackend(ABC):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -23,6 +24,9 @@ from pytest_gpubudget.predict.tracer import STREAM, Tracer
 from pytest_gpubudget.ranks import launched
 
 __tracebackhide__ = True
+
+#: Shared memory of a multiprocessor, by compute capability.
+_SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (9, 0): 228, (10, 0): 228}
 
 
 class _Event:
@@ -124,11 +128,17 @@ def _record_stream(tensor: torch.Tensor, stream: _Stream) -> None:
             Tracer.current.share_with_a_stream(tensor)
 
 
+def _release_workspaces() -> None:
+    if Tracer.current is not None:
+        Tracer.current.release_workspaces()
+
+
 def _card(default: Card) -> Card:
     return Tracer.current.card if Tracer.current else default
 
 
 def _properties(card: Card) -> SimpleNamespace:
+    shared_bytes = 1024 * _SHARED_KIB.get(card.capability, 100)
     return SimpleNamespace(
         name=f"{card.name} (predicted)",
         major=card.capability[0],
@@ -137,11 +147,26 @@ def _properties(card: Card) -> SimpleNamespace:
         multi_processor_count=card.multiprocessors,
         max_threads_per_multi_processor=card.threads_per_multiprocessor,
         warp_size=32,
+        L2_cache_size=card.cache_bytes,
+        regs_per_multiprocessor=2**16,
+        max_threads_per_block=1024,
+        shared_memory_per_block=48 * 1024,
+        shared_memory_per_block_optin=shared_bytes - 1024 * (card.capability >= (8, 0)),
+        shared_memory_per_multiprocessor=shared_bytes,
+        gcnArchName=f"{card.name} (predicted)",
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        uuid=uuid.UUID(int=Placer.cuda.index),
     )
 
 
 def _functions(default: Card) -> dict[str, Callable[..., Any]]:
     card = partial(_card, default)
+    sync_debug_mode = [0]
+
+    def set_sync_debug_mode(debug_mode: int | str) -> None:
+        names = ["default", "warn", "error"]
+        sync_debug_mode[0] = names.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
 
     def free_and_total() -> tuple[int, int]:
         total = card().memory_bytes
@@ -149,7 +174,11 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
 
     readings: dict[str, Callable[[], object]] = {
         **dict.fromkeys(("init", "ipc_collect", "set_rng_state", "set_rng_state_all"), type(None)),
-        **dict.fromkeys(("reset_accumulated_memory_stats", "set_sync_debug_mode"), type(None)),
+        "reset_accumulated_memory_stats": type(None),
+        "get_sync_debug_mode": lambda: sync_debug_mode[0],
+        "get_allocator_backend": lambda: (
+            "native" if _allocator().tuning.is_native else "cudaMallocAsync"
+        ),
         **dict.fromkeys(
             ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
             lambda: _allocator().reset(_peaks()),
@@ -179,6 +208,7 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         "Stream": _Stream,
         "device": _Device,
         "set_device": _use,
+        "set_sync_debug_mode": set_sync_debug_mode,
         "stream": lambda stream: stream or nullcontext(),
         "set_stream": lambda stream: setattr(STREAM, "number", stream.stream_id),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
@@ -225,4 +255,5 @@ def replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
             yield module, name, _outside_torch(answer, getattr(module, name))
     for name in ("range_push", "range_pop", "mark"):
         yield cuda.nvtx, name, lambda *_: 0
+    yield torch._C, "_cuda_clearCublasWorkspaces", _release_workspaces
     yield torch.Tensor, "record_stream", _record_stream

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from functools import wraps
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from pytest_gpubudget.patching import patched
 from pytest_gpubudget.predict.placement import NAMED, cannot_stand_in, check_card
 from pytest_gpubudget.ranks import launched
 
@@ -18,26 +20,34 @@ __tracebackhide__ = True
 Arguments = dict[str, Any]
 
 
-def replacements() -> Iterator[tuple[Any, str, Any]]:
-    """Each is an owner, a name, and what to put there."""
-    if not dist.is_available():
-        return
-    changes: list[tuple[Any, str, Callable[[Arguments], None]]] = [
-        (dist, "init_process_group", _without_nccl),
-        (dist, "new_group", _without_nccl),
-        (dist, "barrier", _without_cards),
-        (torch.nn.parallel.DistributedDataParallel, "__init__", _without_cards),
-    ]
-    if launched.local_place() is not None:  # These are slow to import.
-        from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import FullyShardedDataParallel
+@contextmanager
+def standing_in() -> Iterator[None]:
+    with ExitStack() as stack:
 
-        changes += [
-            (DeviceMesh, "__init__", _mesh_on_the_cpu),
-            (FullyShardedDataParallel, "__init__", _on_the_predicted_device),
-        ]
-    for owner, name, change in changes:
-        yield owner, name, _changing(getattr(owner, name), change)
+        def change(owner: Any, name: str, how: Callable[[Arguments], None]) -> None:
+            stack.enter_context(patched(owner, name, _changing(getattr(owner, name), how)))
+
+        @cache
+        def change_sharding() -> None:
+            """These are slow to import, and of no use without a process group."""
+            from torch.distributed.device_mesh import DeviceMesh
+            from torch.distributed.fsdp import FullyShardedDataParallel
+
+            change(DeviceMesh, "__init__", _mesh_on_the_cpu)
+            change(FullyShardedDataParallel, "__init__", _on_the_predicted_device)
+
+        def start_group(arguments: Arguments) -> None:
+            change_sharding()
+            _without_nccl(arguments)
+
+        if dist.is_available():
+            change(dist, "init_process_group", start_group)
+            change(dist, "new_group", _without_nccl)
+            change(dist, "barrier", _without_cards)
+            change(torch.nn.parallel.DistributedDataParallel, "__init__", _without_cards)
+            if launched.local_place() is not None or dist.is_initialized():
+                change_sharding()
+        yield
 
 
 def _changing(function: Callable[..., Any], change: Callable[[Arguments], None]) -> Any:
@@ -54,8 +64,8 @@ def _changing(function: Callable[..., Any], change: Callable[[Arguments], None])
 
 def _without_nccl(arguments: Arguments) -> None:
     if "nccl" in str(arguments.get("backend")).lower():
-        if launched.local_place() is None:
-            raise cannot_stand_in("NCCL outside profiler.spawn and torchrun")
+        if launched.local_place() is None and arguments.get("world_size", 1) != 1:
+            raise cannot_stand_in("NCCL on several ranks, outside profiler.spawn and torchrun")
         arguments["backend"] = "gloo"
         arguments.pop("pg_options", None)
     _without_cards(arguments)

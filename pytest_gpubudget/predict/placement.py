@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,6 +42,7 @@ class Where(enum.Enum):
 NAMED = torch.device("cpu")
 _STANDING_FOR = {where: torch.device("cpu") for where in Where}
 _MEANINGS = {id(device): where for where, device in _STANDING_FOR.items()}
+_TENSOR_TYPE = re.compile(r"torch\.(cuda\.)?(\w+Tensor)")
 #: The frames between a caller and this mode.
 _PLUMBING = (
     *(frames.OWN + "predict", frames.TORCH + "overrides.py"),
@@ -75,8 +77,9 @@ class Placer:
         self.before: Callable[[Any], None] | None = None
 
     def has(self, tensor: Tensor) -> bool:
+        is_there = self.places.was_given if self.redirects else self.places.has
         with torch._C.DisableTorchFunction():
-            return any(self.places.has(owner) for owner, _ in memory_of(tensor))
+            return any(is_there(owner) for owner, _ in memory_of(tensor))
 
     def saw_it_named(self) -> None:
         self._own_cpu = Where.HOST
@@ -144,17 +147,22 @@ class Placer:
             )
         is_there = self.has(tensor)
         goes = where is Where.DEVICE or (where is Where.UNSURE and (is_there or is_weight))
+        if goes and where is Where.DEVICE and isinstance(tensor, torch.nn.Parameter):
+            self.places.saw_a_model_moved()
         result = self._run(goes, func, args, kwargs)
-        if result is not tensor or (goes == is_there and (goes or where is Where.HOST)):
+        if goes == is_there and (goes or where is Where.HOST):
             return result
-        if not is_weight:
-            return self._run(goes, Tensor.to, (tensor, tensor.dtype), {"copy": True})
-        # A weight stays the leaf that it is on a CPU, so it is its memory that moves.
-        if goes:
-            self._relocate(self.places.put, tensor)
-        elif frames.caller(_PLUMBING) == inspect.getfile(torch.nn.Module):
-            self._relocate(self.places.take_off, tensor)
-        return tensor
+        if result is tensor:
+            # Where the device poses as the CPU, a weight stays the leaf that it is there.
+            if is_weight and goes and not self.redirects:
+                self._relocate(self.places.put, tensor)
+                return tensor
+            result = self._run(goes, Tensor.to, (tensor, tensor.dtype), {"copy": True})
+        with torch._C.DisableTorchFunction():
+            if goes != is_there and result.grad_fn is not None:
+                back = Where.DEVICE if is_there else Where.HOST
+                result.grad_fn.register_hook(partial(_move_gradient, back))
+        return result
 
     def _to(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         target = args[1] if len(args) > 1 else kwargs.get("device", kwargs.get("other"))
@@ -180,10 +188,12 @@ class Placer:
         """As in `x.type(torch.cuda.FloatTensor)`."""
         kind = args[1] if len(args) > 1 else kwargs.get("dtype")
         name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
-        if not (self.redirects and name.startswith("torch.cuda.")):
+        if kind is None and self._pretends() and self.has(args[0]):
+            return func(args[0]).replace("torch.", "torch.cuda.", 1)
+        if not (self.redirects and (named := _TENSOR_TYPE.fullmatch(name))):
             return self._run(None, func, args, kwargs)
-        dtype = getattr(torch, name.removeprefix("torch.cuda.")).dtype
-        return self._move(Where.DEVICE, Tensor.to, (args[0], dtype), {})
+        where = Where.DEVICE if named[1] else Where.HOST
+        return self._move(where, Tensor.to, (args[0], getattr(torch, named[2]).dtype), {})
 
     def _lstm(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whether oneDNN has a 16-bit LSTM depends on the processor, so it is never asked."""
@@ -209,6 +219,8 @@ class Placer:
         device, *rest = func(*args, **kwargs)
         if where is not None and device.type == "cpu":
             device = _STANDING_FOR[Where.DEVICE if where is Where.UNSURE else where]
+            if where is Where.DEVICE and self._pretends():
+                device = torch.device(target) if isinstance(target, str) else self.cuda
         return device, *rest
 
     def _new_device(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -265,6 +277,13 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _TENSOR.is_cpu.__get__: partial(Placer._answer, on_cuda=False),
     Tensor.get_device: Placer._index_of,
 }
+
+
+def _move_gradient(where: Where, gradients: tuple[Tensor | None, ...], _: object) -> Any:
+    """A gradient goes back to where its tensor came from."""
+    if (placer := _Mode.placer) is None or gradients[0] is None:
+        return None
+    return (placer.call(Tensor.to, (gradients[0], _STANDING_FOR[where]), {}),)
 
 
 def _naming(device: torch.device, position: int, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -348,11 +367,18 @@ def _inside_torch() -> Iterator[None]:
     """A mode is off while torch handles a call, and so in the user's code that torch calls back."""
     autograd: Any = torch.autograd
     hook_up, find_restore = saved_tensors_hooks.__init__, torch.serialization._get_restore_location
+    tag = torch.serialization.location_tag
 
     def hook_up_placing(self: Any, pack_hook: Any, unpack_hook: Any) -> None:
         hooks = (pack_hook, unpack_hook)
         is_offloading = type(self).__module__ != "torch.utils.checkpoint"
         hook_up(self, *(_placed(h) if is_offloading and inspect.isroutine(h) else h for h in hooks))
+
+    def tag_placed(storage: Any) -> str:
+        placer = _Mode.placer
+        if Placer.redirects and placer is not None and placer.places.was_given(storage.untyped()):
+            return str(Placer.cuda)
+        return str(tag(storage))
 
     def find_restore_placing(map_location: Any) -> Any:
         def restore(storage: Any, location: str) -> Any:
@@ -371,6 +397,7 @@ def _inside_torch() -> Iterator[None]:
     with (
         patched(autograd, "_engine_run_backward", _placed(autograd._engine_run_backward)),
         patched(saved_tensors_hooks, "__init__", hook_up_placing),
+        patched(torch.serialization, "location_tag", tag_placed),
         patched(torch.serialization, "_get_restore_location", find_restore_placing),
     ):
         yield

@@ -25,9 +25,12 @@ class Places(Protocol):
 
     def has(self, owner: object) -> bool: ...
 
-    def put(self, memory: Iterable[Owned]) -> None: ...
+    def was_given(self, owner: object) -> bool:
+        """Whether the code put it there, and it is not only budgeted as if it had."""
 
-    def take_off(self, memory: Iterable[Owned]) -> None: ...
+    def saw_a_model_moved(self) -> None: ...
+
+    def put(self, memory: Iterable[Owned]) -> None: ...
 
 
 class Marks:
@@ -38,14 +41,14 @@ class Marks:
     def has(self, owner: object) -> bool:
         return hasattr(owner, _MARK)
 
+    was_given = has
+
+    def saw_a_model_moved(self) -> None:
+        """A measurement learns that from the weights that it finds there."""
+
     def put(self, memory: Iterable[Owned]) -> None:
         for owner, _ in memory:
             setattr(owner, _MARK, self.order(owner) or next(_ORDER))
-
-    def take_off(self, memory: Iterable[Owned]) -> None:
-        for owner, _ in memory:
-            if self.has(owner):
-                delattr(owner, _MARK)
 
     def order(self, owner: object) -> int:
         """When it was put there; 0 if it never was."""
@@ -57,7 +60,8 @@ MARKS = Marks()
 
 def memory_of(tensor: Tensor) -> list[Owned]:
     """Its memory on the CPU. Call it with torch functions disabled."""
-    if type(tensor) in PLAIN and tensor.is_cpu and torch._C._has_storage(tensor):
+    is_plain = type(tensor) in PLAIN or torch.nn.parameter.is_lazy(tensor)
+    if is_plain and tensor.is_cpu and torch._C._has_storage(tensor):
         try:
             storage = tensor.untyped_storage()
         except NotImplementedError:  # One of torch.func's wrappers.

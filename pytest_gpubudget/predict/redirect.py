@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -15,14 +16,15 @@ from torch.utils.data import DataLoader
 from pytest_gpubudget import frames
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.errors import CannotPredict
-from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import cuda_module, distributed
+from pytest_gpubudget.patching import added, patched
+from pytest_gpubudget.predict import cuda_module, distributed, triton_kernels
 from pytest_gpubudget.predict.placement import Placer, cannot_stand_in, placing
 from pytest_gpubudget.predict.places import MARKS
 from pytest_gpubudget.ranks import launched
 
 __tracebackhide__ = True
 
+_HUB_KERNELS = "USE_HUB_KERNELS"
 _NEEDS_A_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|no CUDA GPUs|CUDA_HOME|lib(cuda|cublas|nccl|nvrtc)"
     r"|(be|expected)( on)?( an?| the)? (CUDA|GPU)\b|is_cuda\b|torch\.cuda\.\w+Tensor|_cuda_\w+"
@@ -50,7 +52,8 @@ def _replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
     yield from _mixed_precision()
     yield from _data()
     yield from _tensor_types()
-    yield from distributed.replacements()
+    yield from _subclasses()
+    yield from triton_kernels.replacements()
 
 
 def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
@@ -63,6 +66,7 @@ def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
             dtype = get_dtype("cpu" if is_enabled("cpu") else "cuda")
         autocast(self, _on_the_cpu(device_type), dtype, *a, **k)
 
+    @wraps(scaler)
     def start_scaler(self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
         scaler(self, _on_the_cpu(device), *args, **kwargs)
 
@@ -90,11 +94,11 @@ def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
 
 
 def _data() -> Iterator[tuple[Any, str, Any]]:
-    start_loader, real = DataLoader.__init__, torch.Generator
+    start_loading, real = DataLoader._get_iterator, torch.Generator
 
-    def start_unpinned(self: Any, *args: Any, **kwargs: Any) -> None:
-        start_loader(self, *args, **kwargs)
-        self.pin_memory = False
+    def start_unpinned(self: Any) -> Any:
+        with patched(self, "pin_memory", False):
+            return start_loading(self)
 
     class Kind(type(real)):  # type: ignore[misc]
         def __call__(cls, device: object = "cpu") -> Any:
@@ -103,7 +107,7 @@ def _data() -> Iterator[tuple[Any, str, Any]]:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
 
-    yield DataLoader, "__init__", start_unpinned
+    yield DataLoader, "_get_iterator", start_unpinned
     yield torch, "Generator", Kind("Generator", (real,), {})
 
 
@@ -120,6 +124,30 @@ def _tensor_types() -> Iterator[tuple[Any, str, Any]]:
         yield torch.cuda, name, Kind(name, (), {"__module__": "torch.cuda"})
 
 
+def _subclasses() -> Iterator[tuple[Any, str, Any]]:
+    """No mode sees a wrapper being made. It is where the tensors inside it are."""
+    make = torch.Tensor._make_wrapper_subclass
+
+    def make_on_the_cpu(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _on_the_cpu(kwargs["device"])
+        return make(*args, **kwargs)
+
+    yield torch.Tensor, "_make_wrapper_subclass", staticmethod(make_on_the_cpu)
+
+
+@contextmanager
+def _without_downloaded_kernels() -> Iterator[None]:
+    """transformers would fetch compiled CUDA code, and has the same layers in torch."""
+    is_ours = _HUB_KERNELS not in os.environ
+    os.environ.setdefault(_HUB_KERNELS, "0")
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(_HUB_KERNELS, None)
+
+
 def _show_dynamo_the_real_functions() -> None:
     """It makes its tables of torch's functions once, and would keep the stand-ins in them."""
     from torch._dynamo import trace_rules
@@ -130,12 +158,27 @@ def _show_dynamo_the_real_functions() -> None:
 
 
 @contextmanager
+def _known_to_torchscript(stand_in: object, original: object) -> Iterator[None]:
+    """It knows torch's functions by their identity, and would try to compile any other."""
+    table = torch.jit._builtins._get_builtin_table()
+    if id(original) in table:
+        table[id(stand_in)] = table[id(original)]
+    try:
+        yield
+    finally:
+        table.pop(id(stand_in), None)
+
+
+@contextmanager
 def redirecting(default: Card) -> Iterator[None]:
     """`default` is the card that code is told of outside a measured test."""
     _show_dynamo_the_real_functions()
     with ExitStack() as stack:
         for owner, name, value in list(_replacements(default)):
-            stack.enter_context(patched(owner, name, value))
+            stack.enter_context(_known_to_torchscript(value, getattr(owner, name, None)))
+            stack.enter_context(added(owner, name, value))
+        stack.enter_context(distributed.standing_in())
+        stack.enter_context(_without_downloaded_kernels())
         own, _ = launched.local_place() or (0, 1)
         stack.enter_context(patched(Placer, "cuda", torch.device("cuda", own)))
         stack.enter_context(patched(Placer, "redirects", True))

@@ -115,6 +115,13 @@ class Tracer:
     def has(self, owner: object) -> bool:
         return id(owner) in self._entries or MARKS.has(owner)
 
+    def was_given(self, owner: object) -> bool:
+        entry = self._entries.get(id(owner))
+        return MARKS.has(owner) or (entry is not None and not entry.is_inferred)
+
+    def saw_a_model_moved(self) -> None:
+        self._saw_a_model_moved = True
+
     def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
         with torch._C.DisableTorchFunction():
             if any(self.has(owner) for tensor in tensors for owner, _ in memory_of(tensor)):
@@ -128,17 +135,12 @@ class Tracer:
             for owner, size in memory:
                 self._enter(owner, size, size, is_inferred and not MARKS.has(owner))
 
-    def take_off(self, memory: Iterable[Owned]) -> None:
-        for owner, size in memory:
-            MARKS.take_off([(owner, size)])
-            self._saw_a_model_moved = True
-            if entry := self._entries.get(id(owner)):
-                self._release(entry)
-
     def memory(self) -> list[Owned]:
-        """All that is on the device."""
+        """All that the code has put on the device."""
         found = [(entry(), entry.size_bytes) for entry in list(self._entries.values())]
-        return [(owner, size) for owner, size in found if owner is not None]
+        return [
+            (owner, size) for owner, size in found if owner is not None and self.was_given(owner)
+        ]
 
     def share_with_a_stream(self, tensor: Tensor) -> None:
         for owner, _ in memory_of(tensor):
@@ -245,6 +247,9 @@ class Tracer:
         scratch = [self._allocate(size) for size in plan.before]
         taken = {id(owner) for parts in inputs for owner, _ in parts}
         in_backward = torch._C._current_graph_task_id() != -1
+        # What comes only of a model that was never moved is on the device no more than that.
+        owners = [owner for parts in inputs for owner, _ in parts]
+        is_given = CALL.on_device or any(map(self.was_given, owners or _owners(CALL.args)))
         source = None
         if in_backward and operator.name in IN_PLACE_IN_BACKWARD and len(inputs[0]) == 1:
             source = self._entries.get(id(inputs[0][0][0]))
@@ -252,9 +257,9 @@ class Tracer:
             for owner, size in (m for tensor in tensors_in((value,)) for m in memory_of(tensor)):
                 is_new = id(owner) not in taken
                 if is_new and source is not None and source.size_bytes == size:
-                    self._undecided = self._enter(owner, size, 0, False), source
+                    self._undecided = self._enter(owner, size, 0, not is_given), source
                 elif is_new or id(owner) in self._entries:
-                    self._enter(owner, size, plan.sizes.get(position, size), False)
+                    self._enter(owner, size, plan.sizes.get(position, size), not is_given)
         scratch += [self._allocate(size) for size in plan.after]
         if plan.uses_cublas:
             self._need_workspace(in_backward)
@@ -295,6 +300,10 @@ class Tracer:
         if block is not None:
             self._census.leave(block)
             self.allocator.free(block)
+
+
+def _owners(args: Any) -> list[Any]:
+    return [owner for tensor in tensors_in(args) for owner, _ in memory_of(tensor)]
 
 
 def _is_unusual(tensor: Tensor) -> bool:
