@@ -2,7 +2,8 @@
 
     python benchmarks/prediction.py [DATA]    # about six minutes
 
-DATA holds cuda-traces/ and published-peaks/; it is ../shared/data unless given.
+DATA holds cuda-traces/ and published-peaks/; it is ../shared/data unless given. The cases need
+transformers and diffusers.
 """
 
 import gzip

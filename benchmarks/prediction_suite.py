@@ -12,7 +12,10 @@ import pytest
 import torch
 
 FOLDER = Path(os.environ.get("PYTHONPATH", "").partition(os.pathsep)[0] or "no cases")
-MODULES = [importlib.import_module(path.stem) for path in sorted(FOLDER.glob("*.py"))]
+MODULES = [
+    importlib.import_module(".".join(path.relative_to(FOLDER).with_suffix("").parts))
+    for path in sorted(FOLDER.glob("**/*.py"))
+]
 CASES = [module for module in MODULES if hasattr(module, "PEAK_ALLOCATED")]
 
 

@@ -81,6 +81,9 @@ class Prediction:
     error_range: tuple[float, float] | None = None
     #: The version of the rules that made the peaks. Only peaks of one version compare exactly.
     rules: int = 1
+    #: How far cuDNN's choice of kernels may put the real peaks below and above these.
+    below_bytes: int = 0
+    above_bytes: int = 0
 
 
 @dataclass(frozen=True)

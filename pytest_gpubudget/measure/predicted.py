@@ -123,6 +123,7 @@ class PredictedBackend(DispatchBackend):
     def reset_peaks(self) -> None:
         allocator = self._tracer.settle()
         allocator.reset(self._mark)
+        self._tracer.least_bytes = self._tracer.most_bytes = allocator.allocated
         self.census.reset_peak()
         self._retries = allocator.retries
 
@@ -161,6 +162,8 @@ class PredictedBackend(DispatchBackend):
                 not_derived=tuple(sorted(tracer.not_derived)),
                 error_range=None if tracer.not_derived or not allocated else ERROR_RANGE,
                 rules=RULES,
+                below_bytes=self._mark.allocated - tracer.least_bytes,
+                above_bytes=max(0, tracer.most_bytes - (allocated or 0)),
             ),
         )
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.census import Census
-from pytest_gpubudget.predict import autocast, kernels, tuning
+from pytest_gpubudget.patching import patched
+from pytest_gpubudget.predict import autocast, convolutions, kernels, tuning
 from pytest_gpubudget.predict.allocator import Allocator, Block
 from pytest_gpubudget.predict.composites import widening
 from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, by_name, tensors_in
@@ -92,6 +93,8 @@ class Tracer:
         self.tune(settings)
         #: The peaks that the user's code reads and resets.
         self.users_mark = self.allocator.watermark()
+        #: The allocated peak without cuDNN's workspaces, and at a convolution with its largest.
+        self.least_bytes = self.most_bytes = 0
         #: Operators whose memory is not derived.
         self.not_derived: set[str] = set()
         self.other_devices: set[str] = set()
@@ -186,8 +189,12 @@ class Tracer:
                     self.other_devices.add(tensor.device.type)
             if on_device and not operator.is_view:
                 plan = self._plan(operator, args, kwargs, inputs, results)
+                workspace = None
+                if operator.name in convolutions.OPERATORS and plan.not_derived != _UNUSUAL:
+                    given = by_name(func, args, kwargs)
+                    workspace = convolutions.workspace(given, results, self.card)
                 with self._lock:
-                    self._carry_out(plan, operator, results, memory)
+                    self._carry_out(plan, operator, results, memory, workspace)
         return result
 
     def _place_inputs(
@@ -240,7 +247,12 @@ class Tracer:
         return operator.rule(given, results, self.card)
 
     def _carry_out(
-        self, plan: kernels.Plan, operator: _Operator, results: Any, inputs: list[list[Owned]]
+        self,
+        plan: kernels.Plan,
+        operator: _Operator,
+        results: Any,
+        inputs: list[list[Owned]],
+        workspace: convolutions.Workspace | None,
     ) -> None:
         if plan.not_derived:
             self.not_derived.add(plan.not_derived)
@@ -261,6 +273,10 @@ class Tracer:
                 elif is_new or id(owner) in self._entries:
                     self._enter(owner, size, plan.sizes.get(position, size), not is_given)
         scratch += [self._allocate(size) for size in plan.after]
+        if workspace is not None:
+            self.most_bytes = max(self.most_bytes, self.allocator.allocated + workspace.most_bytes)
+            with patched(self, "least_bytes", self.least_bytes):
+                scratch.append(self._allocate(workspace.likely_bytes))
         if plan.uses_cublas:
             self._need_workspace(in_backward)
         for block in reversed(scratch):
@@ -292,6 +308,7 @@ class Tracer:
         if not size:
             return None
         block = self.allocator.allocate(size, STREAM.number)
+        self.least_bytes = max(self.least_bytes, self.allocator.allocated)
         self._census.enter(block, block.size, owner)
         self._census.mark_peak()
         return block

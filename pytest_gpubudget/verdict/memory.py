@@ -30,6 +30,14 @@ def check_budget(measurement: Measurement, settings: Settings) -> Check | None:
 
     limit = budget + settings.tolerance.of(budget)
     label = _label(memory, settings.metric)
+    if (prediction := memory.prediction) is not None:
+        least, most = peak - prediction.below_bytes, peak + prediction.above_bytes
+        if least <= limit < most:
+            return check(
+                "inconclusive",
+                f"The budget of {format_size(budget)} cannot be checked: by cuDNN's workspaces, "
+                f"the peak lies between {format_size(least)} and {format_size(most)}, {label}",
+            )
     if peak > limit:
         message = (
             f"GPU budget exceeded: {format_size(peak)} > {format_size(budget)} "
