@@ -288,3 +288,13 @@ class TestClose:
     def test_nvml_is_released(self, folder, uuid):
         code = f"Card({uuid!r}).close(); assert pynvml.nvmlLib.nvmlShutdown() != 0"
         run(code, environment(folder, CARD))
+
+
+def test_a_torch_without_cuda_beside_a_gpu_is_a_usage_error(suite, folder):
+    torch = pytest.importorskip("torch")
+    if torch.backends.cuda.is_built():
+        pytest.skip("this torch has CUDA")
+    suite.write("@pytest.mark.gpu_budget(mb=9)\ndef test_it(): mib(1)")
+    variables = environment(folder, CARD)
+    result = suite.check(device="auto", fresh=True, **variables)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR and "built without CUDA" in result.text

@@ -143,7 +143,7 @@ class Collectives:
             size_bytes = _size(args[position])
         sent = bytes_sent(kind, size_bytes, group.size(), given.get("root_rank") == group.rank())
         run = partial(self._timed, kind, sent, partial(operator.redispatch, keys, *args, **kwargs))
-        if not self._on_gpu or is_capturing(self._device) or "nccl" not in dist.get_backend(group):
+        if not self._on_gpu or is_capturing(self._device) or not _is_nccl(group, self._device):
             return run()
         if (backward := torch._C._current_graph_task_id()) != self._backward:
             self._release_buckets()
@@ -172,6 +172,13 @@ class Collectives:
                 return result
         end()
         return result
+
+
+def _is_nccl(group: Any, device: torch.device) -> bool:
+    """A group that was started without naming a back end calls its own "undefined"."""
+    with suppress(RuntimeError):
+        return bool(group._get_backend(device).name() == "nccl")
+    return False
 
 
 def _work(result: Any) -> Any:

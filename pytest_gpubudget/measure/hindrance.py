@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pytest_gpubudget.measure import clock
 from pytest_gpubudget.measure.nvml import THROTTLING, Card
 from pytest_gpubudget.model import Run
+from pytest_gpubudget.runs.channel import SESSION_VARIABLE
 
 _IDLE = 0x1
 #: These divide the clock in hardware, which the clock that is reported need not show.
@@ -64,7 +66,10 @@ class Hindrance:
         family = self._family(card)
         if (count := card.status(family).other_processes) == 0:
             return 0.0
-        # Where this process is listed under another id, it cannot be told from the others.
+        # Where this process is listed under another id, only their number tells of others.
+        ours = 1 + (SESSION_VARIABLE in os.environ)
+        if count is None and (listed := card.process_count()) is not None and listed <= ours:
+            return 0.0
         if count and (busy := card.busy_with_others(family, self._began - _PERIOD_S)) is not None:
             return busy
         if may_wait and (busy := _busy_without_us(card)) is not None:

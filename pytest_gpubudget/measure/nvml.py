@@ -144,14 +144,18 @@ class Card:
 
     def busy_with_others(self, family: Collection[int], since_unix_s: float) -> float | None:
         """The same for the processes outside `family`, since that time."""
-        query = pynvml.nvmlDeviceGetProcessUtilization
-        if not (samples := self._asked(query, self._handle, int(since_unix_s * 1e6))):
+        if (samples := self._asked(_samples, self._handle, since_unix_s)) is None:
             return None
         percents: dict[int, list[int]] = defaultdict(list)
         for sample in samples:
             if sample.pid not in {os.getpid(), *family}:
                 percents[sample.pid].append(sample.smUtil)
         return min(1.0, sum(map(fmean, percents.values())) / 100)
+
+    def process_count(self) -> int | None:
+        """Under whatever ids the driver lists them."""
+        processes = self._asked(_processes, self._asked(_own_part, self._handle))
+        return len(processes) if processes else None
 
     def admits_one_process(self) -> bool:
         mode = self._asked(pynvml.nvmlDeviceGetComputeMode, self._handle)
@@ -309,6 +313,13 @@ def _utilization_percent(device: _Handle) -> int:
     if _is_slice(device):
         raise _Unavailable("the driver does not report utilisation for a MIG slice")
     return int(pynvml.nvmlDeviceGetUtilizationRates(device).gpu)
+
+
+def _samples(device: _Handle, since_unix_s: float) -> list[Any]:
+    """Of the processes that ran a kernel."""
+    with suppress(pynvml.NVMLError_NotFound):
+        return list(pynvml.nvmlDeviceGetProcessUtilization(device, int(since_unix_s * 1e6)))
+    return []
 
 
 def _processes(device: _Handle) -> dict[int, int | None]:

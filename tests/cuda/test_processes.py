@@ -213,7 +213,8 @@ def test_ddps_peak_does_not_depend_on_when_nccls_watchdog_looks(suite, gpu):
     @pytest.mark.gpu_budget(rerun=False)
     @pytest.mark.parametrize("pause_s", [0, 0.4])
     def test_it(profiler, pause_s):
-        profiler.spawn(build, pause_s, world_size=1, steps=3, warmup=1)
+        backend = "nccl" if pause_s else "undefined"  # As from init_process_group().
+        profiler.spawn(build, pause_s, world_size=1, steps=3, warmup=1, backend=backend)
     def test_torchs_own(profiler):
         print("peak", *profiler.spawn(unmeasured, 0.4, world_size=1).returned, "MiB")
     """
@@ -237,6 +238,27 @@ def test_spawn_over_nccl_is_recorded_and_checked(suite, virtual_gpu):
     test = suite.check("--gpu-budget-strict", device="cuda", fresh=True).tests["test_it"]
     assert test.verdicts == dict.fromkeys(("budget", "memory", "leak", "work"), "pass")
     assert set(test.measurements[0]["distributed"]["gpus"]) == {"cuda:0", "cuda:1"}
+
+
+def test_fsdp_over_nccl_has_torchs_own_peak(suite, virtual_gpu):
+    virtual_gpu(cards=2)
+    suite.write("""
+        def train(device):
+            from torch.distributed.fsdp import fully_shard
+            model = nn.Sequential(*(nn.Linear(2048, 2048, device=device) for _ in range(4)))
+            for each in (*model, model): fully_shard(each)
+            optimizer = torch.optim.Adam(model.parameters())
+            for _ in range(3):
+                model(torch.ones(64, 2048, device=device)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return torch.cuda.max_memory_allocated() / 2**20
+
+        @pytest.mark.gpu_budget(rerun=False)
+        def test_it(profiler): print("peak", max(profiler.spawn(train).returned), "MiB")
+    """)
+    truth = suite.run("-s", device="cuda", fresh=True).text.partition("peak ")[2].split()[0]
+    assert suite.check(device="cuda", fresh=True).tests["test_it"].peak == float(truth)
 
 
 def test_torchrun_with_ranks_that_never_set_their_device(suite, virtual_gpu):
