@@ -84,6 +84,8 @@ class Prediction:
     #: How far cuDNN's choice of kernels may put the real peaks below and above these.
     below_bytes: int = 0
     above_bytes: int = 0
+    #: What was counted on the card though the code never put it there.
+    assumed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

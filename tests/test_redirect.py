@@ -127,6 +127,23 @@ def test_idioms(predicting, measuring):
     assert {code: reason for code, reason in reasons.items() if reason} == {}
 
 
+def test_what_is_counted_without_being_moved_is_said(predicting):
+    predicting.write("""
+        pytestmark = pytest.mark.gpu_budget(mb=100)
+        def test_unmoved(): nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+        def test_mixed(): torch.ones(2).cuda() + torch.ones(2)
+        def test_right():
+            model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout()).cuda()
+            output = model(torch.ones(2, 2).cuda())[[0, 1]] * torch.tensor(2.0)
+            nn.functional.cross_entropy(output, torch.tensor([0, 1]).cuda()).cpu().backward()
+            torch.optim.Adam(model.parameters()).step()
+    """)
+    (unmoved,), (mixed,), right = (t.warnings for t in predicting.check(REDIRECT).tests.values())
+    assert "as if it were there, at test_it.py:" in unmoved
+    assert "a host tensor met one on the GPU" in mixed and "torch.ones(2).cuda() +" in mixed
+    assert right == []
+
+
 def test_weights_that_are_offloaded_take_turns_on_the_card(predicting):
     predicting.write("""
         @pytest.mark.gpu_budget(mb=100)

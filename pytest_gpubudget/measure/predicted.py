@@ -27,6 +27,8 @@ ERROR_RANGE = (-0.001, 0.001)
 #: Goes up in each release that predicts another peak for any code.
 RULES = 2
 _CUDA_AUTOCAST = 'autocast("cuda"), which is off without --gpu-budget-redirect-cuda'
+_UNMOVED = "a model that was never moved to the GPU is budgeted as if it were there"
+_MIXED = "a host tensor met one on the GPU, and is counted there; a real GPU may refuse that"
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -162,10 +164,17 @@ class PredictedBackend(DispatchBackend):
                 not_derived=tuple(sorted(tracer.not_derived)),
                 error_range=None if tracer.not_derived or not allocated else ERROR_RANGE,
                 rules=RULES,
+                assumed=self._assumed(),
                 below_bytes=self._mark.allocated - tracer.least_bytes,
                 above_bytes=max(0, tracer.most_bytes - (allocated or 0)),
             ),
         )
+
+    def _assumed(self) -> tuple[str, ...]:
+        """Without redirection, the CPU may be meant as the device, so none of this is odd."""
+        lines = {_UNMOVED: self._tracer.unmoved_model, _MIXED: self._tracer.mixed}
+        found = (f"{what}, at {line}" for what, line in lines.items() if line)
+        return tuple(found) if Placer.redirects else ()
 
     def overhead_s(self) -> float:
         """All of the time: other kernels run than in a plain step."""

@@ -141,6 +141,8 @@ class Judge(Observer):
         environment: Mapping[str, Any],
     ) -> None:
         judgement.warnings += self.holdings.warnings
+        predictions = filter(None, (m.memory.prediction for m in judgement.measurements))
+        judgement.warnings += dict.fromkeys(note for each in predictions for note in each.assumed)
         if (used := max((len(m.memory.devices) for m in judgement.measurements), default=0)) > (
             settings.gpus
         ):

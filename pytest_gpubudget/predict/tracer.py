@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pytest_gpubudget import frames
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.census import Census
 from pytest_gpubudget.patching import patched
@@ -98,6 +99,9 @@ class Tracer:
         #: Operators whose memory is not derived.
         self.not_derived: set[str] = set()
         self.other_devices: set[str] = set()
+        #: The first lines at which a model that was never moved, and a host tensor, were counted.
+        self.unmoved_model: str | None = None
+        self.mixed: str | None = None
         self._workspace_bytes = tuning.cublas_workspace_bytes(card, os.environ)
         self._workspaces: dict[tuple[str, int], Block] = {}
         self._entries: dict[int, _Entry] = {}
@@ -201,15 +205,16 @@ class Tracer:
         self, operator: _Operator, args: Any, inputs: list[Tensor], memory: list[list[Owned]]
     ) -> bool:
         """Whether the operator runs on the device, where its inputs then have to be."""
-        on_device = False
+        on_device = is_given = False
         for tensor, parts in zip(inputs, memory, strict=True):
             is_weight = type(tensor) is torch.nn.Parameter
             for owner, size in parts:
                 if self.has(owner):
                     on_device, entry = True, self._enter(owner, size, size, False)
                     self._saw_a_model_moved |= is_weight and not entry.is_inferred
+                    is_given = is_given or not entry.is_inferred
                 elif self._uses_unmoved_weight(operator, tensor, owner):
-                    on_device = True
+                    on_device, self.unmoved_model = True, self.unmoved_model or frames.users_line()
         if CALL.on_device is not None:
             return CALL.on_device
         if not inputs:  # Such as a buffer that a function or its derivative makes for itself.
@@ -223,6 +228,8 @@ class Tracer:
                 is_number = not tensor.dim() and not tensor.requires_grad
                 if not is_number and not any(tensor is index for index in indices):
                     for owner, size in parts:
+                        if is_given and size and self.mixed is None and not self.has(owner):
+                            self.mixed = frames.users_line()
                         self._enter(owner, size, size, True)
         return on_device
 
