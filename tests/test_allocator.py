@@ -173,3 +173,13 @@ def test_any_text_is_refused_or_gives_a_working_allocator(text):
 def test_cublas_workspace(card, config, size):
     environ = {"CUBLAS_WORKSPACE_CONFIG": config}
     assert tuning.cublas_workspace_bytes(cards.find(card), environ) == size
+
+
+@pytest.mark.parametrize(("release", "taken"), [((2, 11), 1), ((2, 13), 0)])
+def test_which_of_two_equal_segments_is_taken_depends_on_the_release(release, taken, monkeypatch):
+    monkeypatch.setattr("pytest_gpubudget.predict.allocator.RELEASE", release)
+    model = Allocator(tuning.Tuning())
+    blocks = [model.allocate(20 * MIB) for _ in range(2)]
+    for block in blocks:
+        model.free(block)
+    assert model.allocate(20 * MIB) is blocks[taken]

@@ -88,7 +88,7 @@ def test_the_attention_back_end(gpu, dtype, width, masked, backend):
     def attend(device):
         x = torch.ones(1, 2, 16, width, dtype=dtype, device=device, requires_grad=True)
         mask = torch.ones(16, 16, dtype=torch.bool, device=device) if masked else None
-        return type(functional.scaled_dot_product_attention(x, x, x, mask, 0.1).grad_fn).__name__
+        return type(functional.scaled_dot_product_attention(x, x, x, mask, 0.25).grad_fn).__name__
 
     found = re.match(r"ScaledDotProduct(\w+)Attention", predicted(attend, gpu)[0])
     assert (found and found[1]) == backend
@@ -143,6 +143,14 @@ WORKS = {
     "rms norm": module(lambda: nn.RMSNorm(32), 3, 9, 32),
     "second derivative": module(lambda: nn.RMSNorm(32), 3, 32, call=penalty),
     "strided linear": module(lambda: nn.Linear(9, 4), 3, 9, 32, call=lambda m, x: m(x.mT)),
+    "lstm cell": module(lambda: nn.LSTMCell(9, 4), 3, 9, call=lambda m, x: sum(m(x, m(x)))),
+    "lstm cell's state": module(lambda: nn.LSTMCell(9, 4, False), 3, 9, call=lambda m, x: m(x)[1]),
+    "gru cell": module(lambda: nn.GRUCell(9, 4), 3, 9, call=lambda m, x: m(x, m(x))),
+    "gru cell, twice derived": module(lambda: nn.GRUCell(9, 9), 3, 9, call=penalty),
+    "group norm": module(
+        lambda: nn.GroupNorm(2, 4), 3, 5, 5, 4, call=lambda m, x: m(x.movedim(3, 1))
+    ),
+    "batch norm": module(lambda: nn.BatchNorm1d(4), 3, 5, 4, call=lambda m, x: m(x.mT)),
     "vmap": module(lambda: nn.Linear(9, 4), 3, 9, call=lambda m, x: torch.vmap(m)(x)),
 }
 
@@ -263,3 +271,37 @@ def test_compiled_code_is_right_during_and_after_a_prediction_and_is_named_as_no
     )
     assert result.peak_mb > 2 * WORKSPACE
     assert "torch.compile graphs" in result.prediction.not_derived
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_heavy_16_bit_operators_are_computed_in_float32_and_unseen(dtype):
+    def work(device):
+        x = torch.ones(64, 4, 16, 16, dtype=dtype, device=device, requires_grad=True)
+        with torch.profiler.profile(record_shapes=True) as seen:
+            result = torch.conv2d(x, x[:4, :, :1, :1]).flatten(1) @ x.flatten(1).t()
+            result.sum().backward()
+        innermost = [
+            event.input_dtypes[0]
+            for event in seen.events()
+            if event.name in ("aten::mm", "aten::convolution", "aten::convolution_backward")
+            and not any(child.name.startswith("Python") for child in event.cpu_children)
+        ]
+        return result.dtype, x.grad.dtype, innermost.count("float")
+
+    found, result = predicted(work)
+    assert found == (dtype, dtype, 5)
+    assert result.peak_mb < 2 * WORKSPACE + 0.7
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+@pytest.mark.parametrize("masked", [None, "src_key_padding_mask", "src_mask"])
+def test_the_fused_path_for_inference_has_the_values_of_the_cpu(options, masked):
+    @torch.no_grad()
+    def infer(device):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, **options)
+        layer, x = layer.to(device).eval(), torch.randn(9, 9, 32).to(device)
+        masks = {masked: torch.ones(9, 9, device=device).triu(1).bool()} if masked else {}
+        return layer(x, **masks), *layer.self_attn(x, x, x)
+
+    torch.testing.assert_close(predicted(infer)[0], infer("cpu"), check_device=False)

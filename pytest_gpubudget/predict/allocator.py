@@ -8,6 +8,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import dataclass
 
+from pytest_gpubudget.predict.operators import RELEASE
 from pytest_gpubudget.predict.tuning import Tuning
 from pytest_gpubudget.units import MIB
 
@@ -75,7 +76,9 @@ class Allocator:
         self._pools: dict[tuple[bool, int], _Pool] = defaultdict(_Pool)
         self._waiting: list[Block] = []
         self._allocations = 0
-        # Ties go to the lowest address, and the driver hands out falling ones.
+        # Ties go to the lowest address, and the driver hands out falling ones. Later releases
+        # of torch take the oldest segment, as rising addresses would.
+        self._addresses_rise = RELEASE >= (2, 13)
         self._next_address = 2**62
 
     def watermark(self) -> Watermark:
@@ -184,8 +187,9 @@ class Allocator:
         return self.reserved + needed <= self.capacity
 
     def _new_range(self, pool: _Pool, size: int) -> Block:
-        self._next_address -= size
-        return Block(self._next_address, size, pool)
+        old = self._next_address
+        self._next_address += size if self._addresses_rise else -size
+        return Block(min(old, self._next_address), size, pool)
 
     def _release(self, block: Block) -> None:
         self._take(block)

@@ -17,8 +17,7 @@ from torch.backends import cuda
 from torch.nn.functional import pad
 
 from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.autocast import is_casting
-from pytest_gpubudget.predict.operators import by_name, find
+from pytest_gpubudget.predict.operators import RELEASE, by_name, find
 
 _HALVES = (torch.float16, torch.bfloat16)
 #: Scores that the host holds at once.
@@ -49,8 +48,7 @@ def choose(card: Card, given: dict[str, Any]) -> str | None:
     trains = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
     # Where shared memory is smaller, flash attention cannot train the widest heads.
     is_too_wide = card.capability in ((8, 6), (8, 9), (12, 0)) and trains and width > 192
-    # An older card has no bfloat16: under autocast it would have been given float16.
-    has_dtype = is_recent or query.dtype is not torch.bfloat16 or is_casting()
+    has_dtype = is_recent or query.dtype is not torch.bfloat16
     grain = 8 if is_half else 4 if is_recent else 1
     usable = {
         "flash": cuda.flash_sdp_enabled()
@@ -60,16 +58,22 @@ def choose(card: Card, given: dict[str, Any]) -> str | None:
         and not (given["is_causal"] and query.shape[2] != key.shape[2]),
         "efficient": cuda.mem_efficient_sdp_enabled()
         and (is_half or query.dtype is torch.float32)
-        and (has_dtype and not is_grouped)
+        and (has_dtype and (not is_grouped or RELEASE >= (2, 14)))
         and not any(size % grain for size in widths),
         "cudnn": cuda.cudnn_sdp_enabled()
         and (is_half and is_recent and key.shape[2] > 1)
-        and not any(size % 8 or size > 128 for size in widths)
+        and not any(
+            size % 8 or size > (256 if card.capability == (9, 0) else 128) for size in widths
+        )
+        and not (trains and widths == (192, 192) and RELEASE >= (2, 14))
+        and not (given["dropout_p"] and query.shape[2] == 1)
         and not (mask is not None and mask.requires_grad)
+        and not (given["dropout_p"] * 16 % 1 and RELEASE >= (2, 13))
         and not torch.are_deterministic_algorithms_enabled(),
         None: cuda.math_sdp_enabled(),
     }
-    first = ["cudnn"] if card.capability[0] in (9, 10) else []
+    # It comes first with cuDNN over 9.15.0, which these releases are built with.
+    first = ["cudnn"] if card.capability[0] in (9, 10) and RELEASE >= (2, 11) else []
     return next((b for b in (*first, "flash", "efficient", None, "cudnn") if usable[b]), None)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict.operators import by_name, find, overriding, tensors_in
+from pytest_gpubudget.predict.operators import RELEASE, by_name, find, overriding, tensors_in
 
 LOWER_PRECISION = """
     _convolution _convolution.deprecated convolution conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -24,19 +24,24 @@ LOWER_PRECISION = """
 FLOAT32 = """
     acos asin cosh erfinv exp expm1 log log10 log1p log2 logsumexp pow.Scalar pow.Tensor_Scalar
     pow.Tensor_Tensor reciprocal rsqrt sinh softplus tan group_norm layer_norm native_layer_norm
-    rms_norm cdist cosine_similarity dist frobenius_norm.dim nuclear_norm nuclear_norm.dim pdist
+    cdist cosine_similarity dist frobenius_norm.dim nuclear_norm nuclear_norm.dim pdist
     renorm binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedding_loss huber_loss
     kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss nll_loss
     nll_loss2d poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-"""
+""" + ("rms_norm" if RELEASE >= (2, 13) else "")
 #: These get dtype=float32, unless they were given a dtype.
 FLOAT32_RESULT = """
     cumprod cumsum linalg_matrix_norm linalg_matrix_norm.str_ord linalg_vector_norm log_softmax.int
     prod prod.dim_int softmax.int sum sum.dim_IntList
 """
+#: The same for operators without that argument, by the overload that has it.
+_WITH_A_DTYPE = {
+    "norm.Scalar": "norm.ScalarOpt_dtype",
+    "norm.ScalarOpt_dim": "norm.ScalarOpt_dim_dtype",
+}
 WIDEST = (
     "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 )
@@ -44,7 +49,8 @@ WIDEST = (
 _UNCAST = """
     cross_entropy_loss avg_pool3d max_pool3d adaptive_max_pool3d _adaptive_avg_pool3d max_unpool2d
     max_unpool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
-    replication_pad3d cat stack
+    replication_pad3d cat stack adaptive_avg_pool3d fractional_max_pool2d fractional_max_pool3d
+    grid_sampler_2d grid_sampler_3d
 """
 _KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _INSIDE = threading.local()
@@ -65,6 +71,12 @@ class _Casts:
         if _is_eligible(args[0]) and by_name(func, args, kwargs)["dtype"] is None:
             kwargs = kwargs | {"dtype": torch.float32}
         return func(*args, **kwargs)
+
+    def with_a_dtype(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not _is_eligible(args[0]):
+            return func(*args, **kwargs)
+        twin = find(_WITH_A_DTYPE[func.name().removeprefix("aten::")])
+        return twin(**by_name(func, args, kwargs), dtype=torch.float32)
 
     def widest(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_wide = any(tensor.dtype is torch.float32 for tensor in tensors_in(args))
@@ -113,6 +125,7 @@ def as_on_cuda() -> Iterator[None]:
         LOWER_PRECISION: casts.lower,
         FLOAT32: casts.float32,
         FLOAT32_RESULT: casts.float32_result,
+        " ".join(_WITH_A_DTYPE): casts.with_a_dtype,
         WIDEST: casts.widest,
     }
 

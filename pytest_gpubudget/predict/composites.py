@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import attention
+from pytest_gpubudget.predict import attention, inference, recurrent
+from pytest_gpubudget.predict.host import on_copies, widening
+from pytest_gpubudget.predict.kernels import indexing, norms
 from pytest_gpubudget.predict.operators import (
+    RELEASE,
     are_ordinary,
     by_name,
     find,
@@ -23,14 +27,27 @@ from pytest_gpubudget.predict.operators import (
     tensors_in,
 )
 
+__all__ = ["Composites", "widening"]
+
 #: Takes the card and the arguments by name. None leaves the operator to torch.
-Recipe = Callable[[Card, dict[str, Any]], Tensor | None]
+Recipe = Callable[[Card, dict[str, Any]], Any]
 
 #: The same code on every device, with temporaries that a dispatch mode would not see.
 _OPAQUE = (
     *("_safe_softmax", "logsumexp", "binary_cross_entropy_with_logits", "soft_margin_loss"),
-    *("_euclidean_dist", "_trilinear", "dist"),
+    *("_euclidean_dist", "_trilinear", "dist", "logsumexp.out", "isinf"),
+    *("soft_margin_loss.out", "soft_margin_loss_backward", "soft_margin_loss_backward.grad_input"),
+    *("_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"),
 )
+_EXPLICIT = (
+    torch._C.DispatchKey.CompositeExplicitAutograd,
+    torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional,
+)
+#: These have a kernel for each device, made of other operators. They have no derivative.
+_FUSED: dict[str, Recipe] = {
+    "_native_multi_head_attention": inference.multi_head_attention,
+    "_transformer_encoder_layer_fwd": inference.encoder_layer,
+}
 
 
 def _dropout(card: Card, given: dict[str, Any]) -> Tensor | None:
@@ -41,6 +58,10 @@ def _dropout(card: Card, given: dict[str, Any]) -> Tensor | None:
 
 
 def _attention(card: Card, given: dict[str, Any]) -> Tensor | None:
+    parts = ("query", "key", "value")
+    if RELEASE >= (2, 14) and all(given[name].dim() == 3 for name in parts):
+        batch = _attention(card, given | {name: given[name][None] for name in parts})
+        return None if batch is None else batch.squeeze(0)
     if backend := attention.choose(card, given):
         return attention.attend(backend, given)
     if not torch.backends.cuda.math_sdp_enabled() or given["query"].dim() != 4:
@@ -65,7 +86,7 @@ def _rms_norm(card: Card, given: dict[str, Any]) -> Tensor | None:
     is_fused = source.is_floating_point() and (weight is None or weight.dtype == source.dtype)
     if not is_fused or list(source.shape[-len(shape) :]) != shape:
         return None
-    result: Tensor = _RmsNorm.apply(source.contiguous(), weight, shape, given["eps"])  # type: ignore[no-untyped-call]
+    result: Tensor = _RmsNorm.apply(source, weight, shape, given["eps"])  # type: ignore[no-untyped-call]
     return result
 
 
@@ -100,8 +121,24 @@ def _define_rms_norm() -> torch.library.Library:
     library = torch.library.Library("gpubudget", "DEF")
     for name in ("_fused_rms_norm", "_fused_rms_norm_backward"):
         library.define(str(find(name)._schema).removeprefix("aten::"))
-        library.impl(name, _decomposition(name), "CompositeExplicitAutograd")
+        library.impl(name, partial(on_copies, _decomposition(name)), "CompositeExplicitAutograd")
     return library
+
+
+def _group_norm(card: Card, given: dict[str, Any]) -> Any:
+    """Only the CPU takes channels last. Before 2.14, the copy is what backward keeps."""
+    if RELEASE >= (2, 14) or given["input"].is_contiguous():
+        return None
+    return in_parts(find("group_norm"), **given | {"input": given["input"].contiguous()})
+
+
+def _batch_norm(card: Card, given: dict[str, Any]) -> Any:
+    """cuDNN is given a copy with channels first or last, which backward keeps."""
+    source = given["input"]
+    if not norms.uses_cudnn(source, given["weight"], given["bias"]):
+        return None
+    dense = source.contiguous(memory_format=suggest_memory_format(source))
+    return in_parts(find("batch_norm"), **given | {"input": dense})
 
 
 def _softmax(name: str, card: Card, given: dict[str, Any]) -> Tensor | None:
@@ -110,19 +147,6 @@ def _softmax(name: str, card: Card, given: dict[str, Any]) -> Tensor | None:
         return None
     result: Tensor = find(name)(given["self"], given["dim"], True)
     return result
-
-
-def widening(func: Any) -> Callable[..., Tensor] | None:
-    """For the softmax operators that change the dtype on CUDA alone: the same on the CPU."""
-
-    def forward(source: Tensor, dim: int, widens: bool) -> Any:
-        return func(source.float() if widens else source, dim, False)
-
-    def backward(above: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Any:
-        return func(above, output, dim, output.dtype).to(dtype)
-
-    name = func.name().removeprefix("aten::").replace("_log", "")
-    return {"_softmax": forward, "_softmax_backward_data": backward}.get(name)  # type: ignore[return-value]
 
 
 def _one_hot(card: Card, given: dict[str, Any]) -> Tensor | None:
@@ -141,6 +165,10 @@ _RECIPES: dict[str, Recipe] = {
     "softmax.int": partial(_softmax, "_softmax"),
     "log_softmax.int": partial(_softmax, "_log_softmax"),
     "one_hot": _one_hot,
+    "group_norm": _group_norm,
+    "batch_norm": _batch_norm,
+    "lstm_cell": partial(recurrent.cell, "lstm"),
+    "gru_cell": partial(recurrent.cell, "gru"),
 }
 
 
@@ -157,16 +185,21 @@ class Composites:
         self._kernels = {
             find(name): partial(self._run, find(name), recipe) for name, recipe in recipes.items()
         }
-        explicit = torch._C.DispatchKey.CompositeExplicitAutograd
         self._parts = {id(func): kernel for func, kernel in self._kernels.items()} | {
-            id(func): partial(func._op_dk, explicit)
-            for func in map(find, _OPAQUE)
-            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), explicit)
+            id(func): partial(func._op_dk, key)
+            for func in filter(None, map(find, _OPAQUE))
+            for key in _EXPLICIT
+            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
         }
+        for name, recipe in _FUSED.items():
+            self._parts[id(find(name))] = partial(self._follow, find(name), recipe)
 
     def parts_of(self, func: Any) -> Callable[..., Any] | None:
         """How to take apart an operator that reached the dispatch mode whole."""
         return self._parts.get(id(func))
+
+    def _follow(self, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:
+        return recipe(self._card, by_name(func, args, kwargs))
 
     def _run(self, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:
         is_plain = are_ordinary(args) and not torch._C._are_functorch_transforms_active()
@@ -184,5 +217,7 @@ class Composites:
         with (
             overriding("AutogradCPU", kernels),
             patched(optimizers, "_get_foreach_kernels_supported_devices", lambda: devices),
+            patched(indexing, "is_on_device", self._on_device),
+            inference.taking_the_fused_path(),
         ):
             yield

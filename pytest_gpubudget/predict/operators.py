@@ -12,11 +12,40 @@ from torch import Tensor
 
 #: Tensors whose operators are torch's own.
 PLAIN = (Tensor, torch.nn.Parameter)
-#: Autograd does these in place, unless a dispatch mode is on.
-IN_PLACE_IN_BACKWARD = {"add", "index_add", "index_put", "scatter", "scatter_add"}
+#: Of the installed torch, as (2, 13). Rules follow it where releases differ.
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 _PARAMETERS: dict[int, tuple[Any, dict[str, Any]]] = {}
 _COMPOSITE: dict[int, tuple[Any, bool]] = {}
+
+
+def derivative() -> str | None:
+    """The name of the autograd node that is running, as "MulBackward0"."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node.name()
+
+
+class _InPlaceInBackward:
+    """The operators that the running derivative does in place, unless a dispatch mode is on."""
+
+    _ALWAYS = frozenset({"add", "index_add", "index_put", "scatter", "scatter_add"})
+    #: By the start of the derivative's name.
+    _ONLY_IN: Mapping[object, tuple[str, ...]] = {
+        "masked_fill": ("Maximum", "Minimum", "Fmax", "Fmin", "Clamp", "ForeachM", "ForeachClamp"),
+        "put": ("Take",),
+        "sub": ("BinaryCrossEntropyWithLogits",),
+        "mul": ("BinaryCrossEntropy",),
+    }
+    #: These add two terms of their own out of place.
+    _ADDING = ("VarMean", "StdMean")
+
+    def __contains__(self, name: object) -> bool:
+        if name in self._ALWAYS:
+            return name != "add" or not (derivative() or "").startswith(self._ADDING)
+        return name in self._ONLY_IN and (derivative() or "").startswith(self._ONLY_IN[name])
+
+
+IN_PLACE_IN_BACKWARD = _InPlaceInBackward()
 
 
 def by_name(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,8 +40,8 @@ def scratch(
         across //= vector
 
     most = _BLOCK_THREADS // vector
-    height = min(_power_of_two(down), most // min(_power_of_two(across), _WARP))
-    width = min(_power_of_two(across), most // height)
+    height = min(power_of_two(down), most // min(power_of_two(across), _WARP))
+    width = min(power_of_two(across), most // height)
     per_thread = math.ceil(inputs / (width * height if along_rows else height))
     grid = math.ceil(outputs // vector / (1 if along_rows else width))
     full_grid = card.multiprocessors * (card.threads_per_multiprocessor // (width * height))
@@ -75,5 +75,6 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
     return merged
 
 
-def _power_of_two(number: int) -> int:
+def power_of_two(number: int) -> int:
+    """The largest that is no larger."""
     return 1 << max(number, 1).bit_length() - 1

@@ -1,0 +1,72 @@
+"""How the host computes what the CPU has no kernel for, or only a slow one.
+
+The prediction sees the operator and its results, and none of the temporaries that are made here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_gpubudget.predict.operators import are_ordinary
+
+_HALVES = (torch.float16, torch.bfloat16)
+#: In 16 bits, these are tens of times slower on a CPU that lacks the instructions.
+_HEAVY = {
+    *("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv"),
+    *("convolution", "convolution_backward"),
+}
+#: Only CUDA has these in 16 bits.
+_MISSING = {"avg_pool3d", "avg_pool3d_backward"}
+
+
+def widening(func: Any) -> Callable[..., Any] | None:
+    """What to run in place of an operator, to get what CUDA would; None to run it as it is."""
+    name = func.name().removeprefix("aten::")
+    if name in _HEAVY:
+        return partial(_if_it_computes, func)
+    if name in _MISSING:
+        return partial(_in_float32, func)
+    if name in ("native_group_norm", "native_group_norm_backward", "max_unpool2d"):
+        return partial(on_copies, func)
+    if name in ("_softmax", "_log_softmax"):
+        return partial(_softmax, func)
+    if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
+        return partial(_softmax_backward, func)
+    return None
+
+
+def on_copies(kernel: Callable[..., Any], *args: Any) -> Any:
+    """So that the results are contiguous, where CUDA's are and the CPU's follow the input."""
+    return kernel(*(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args))
+
+
+def _if_it_computes(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Another dispatch mode would see the conversions, and that of `fake=True` computes nothing."""
+    if args[0].dtype not in _HALVES or torch._C._len_torch_dispatch_stack():
+        return func(*args, **kwargs)
+    return _in_float32(func, *args, **kwargs)
+
+
+def _in_float32(func: Any, *args: Any, **kwargs: Any) -> Any:
+    dtype, tensors = args[0].dtype, [arg for arg in args if isinstance(arg, Tensor)]
+    is_uniform = all(tensor.dtype is dtype and tensor.is_cpu for tensor in tensors)
+    if dtype not in _HALVES or not is_uniform or not are_ordinary(tensors):
+        return func(*args, **kwargs)
+    result = func(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+    if isinstance(result, Tensor):
+        return result.to(dtype)
+    return tuple(None if part is None else part.to(dtype) for part in result)
+
+
+def _softmax(func: Any, source: Tensor, dim: int, widens: bool) -> Any:
+    """Only on CUDA can it change the dtype."""
+    return func(source.float() if widens else source, dim, False)
+
+
+def _softmax_backward(func: Any, above: Tensor, output: Tensor, dim: int, dtype: Any) -> Any:
+    return func(above, output, dim, output.dtype).to(dtype)

@@ -1,0 +1,71 @@
+"""Convolutions, pooling, upsampling and padding: the copies that bring images into a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_gpubudget.cards import Card
+from pytest_gpubudget.predict.kernels.plan import Given, Plan, Rule, copies, copying, rule, size
+
+CONVOLUTIONS = "cuDNN convolution workspaces"
+
+
+@rule("convolution", "_convolution", "convolution_backward")
+def _convolution(given: Given, results: Sequence[Any], card: Card) -> Plan:
+    """cuDNN takes channels first or last."""
+    images = [given[name] for name in ("input", "grad_output") if name in given]
+    others = (i for i in images if i.dim() < 4 or not i.movedim(1, -1).is_contiguous())
+    return Plan(before=copies(*others), not_derived=CONVOLUTIONS)
+
+
+@rule("im2col", "col2im")
+def _columns(given: Given, results: Sequence[Any], card: Card) -> Plan:
+    """The result begins as large as the input, and is then resized."""
+    source = given["self"]
+    first = [size(source)] if size(results[0]) > size(source) else []
+    return Plan(before=[*first, *copies(source)])
+
+
+def _either_layout(deciding: str, *arguments: str) -> Rule:
+    """For a kernel that takes channels first or last, as one argument suggests."""
+    return lambda given, *_: Plan(
+        after=copies(*(given[name] for name in arguments), like=given[deciding])
+    )
+
+
+def _channels_first(*arguments: str) -> Rule:
+    """For a kernel that works on contiguous copies of its results too."""
+    return lambda given, results, _: Plan(
+        after=copies(*results, *(given[name] for name in arguments))
+    )
+
+
+rule("max_pool2d_with_indices", "max_pool3d_with_indices")(_either_layout("self", "self"))
+rule("avg_pool2d", "_adaptive_avg_pool2d")(_either_layout("self", "self"))
+rule("upsample_nearest2d", "_upsample_nearest_exact2d")(_either_layout("self", "self"))
+rule("max_pool2d_with_indices_backward", "avg_pool2d_backward")(
+    _either_layout("self", "self", "grad_output")
+)
+rule("max_pool3d_with_indices_backward", "_adaptive_avg_pool2d_backward")(
+    _either_layout("self", "grad_output")
+)
+rule("upsample_nearest2d_backward", "_upsample_nearest_exact2d_backward")(
+    _either_layout("grad_output", "grad_output")
+)
+rule("upsample_bilinear2d_backward")(_either_layout("grad_output", "grad_output"))
+
+rule("adaptive_max_pool2d", "upsample_nearest3d", "_upsample_nearest_exact3d")(
+    _channels_first("self")
+)
+rule("adaptive_max_pool2d_backward")(_channels_first("grad_output", "indices"))
+rule("upsample_trilinear3d_backward")(_channels_first("grad_output"))
+
+rule("avg_pool3d", "_adaptive_avg_pool3d", "adaptive_max_pool3d")(copying("self"))
+rule("reflection_pad2d", "upsample_nearest1d")(copying("self"))
+rule("max_unpool2d", "max_unpool3d")(copying("self", "indices"))
+rule(
+    *("avg_pool3d_backward", "_adaptive_avg_pool3d_backward", "adaptive_max_pool3d_backward"),
+    *("upsample_nearest3d_backward", "_upsample_nearest_exact3d_backward"),
+    *("upsample_bicubic2d_backward", "reflection_pad2d_backward"),
+)(copying("grad_output"))

@@ -1,0 +1,38 @@
+"""Losses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pytest_gpubudget.cards import Card
+from pytest_gpubudget.predict.kernels.plan import Given, Plan, copying, rule, size, wide
+from pytest_gpubudget.predict.kernels.reducing import staging
+
+
+@rule("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "huber_loss")
+def _loss(given: Given, results: Sequence[Any], card: Card) -> Plan:
+    """The scalar is written over the element-wise losses, and so keeps their buffer."""
+    if not given["reduction"]:
+        return Plan()
+    shape = torch.broadcast_shapes(given["self"].shape, given["target"].shape)
+    each = torch.empty(shape, dtype=results[0].dtype, device="meta")
+    summing = staging(each, None, wide(each), card)
+    if "delta" in given:  # huber_loss reduces into a tensor of its own.
+        return Plan(before=[size(each)], after=summing)
+    second = each.element_size() if "weight" in given else size(each)
+    return Plan(sizes={0: max(size(each), each.element_size())}, after=[second, *summing])
+
+
+rule("nll_loss_forward", "nll_loss_backward")(copying("self", "target"))
+rule("nll_loss2d_forward")(copying("self", "target"))
+
+
+@rule("multi_margin_loss", "multilabel_margin_loss_forward")
+def _margin(given: Given, results: Sequence[Any], card: Card) -> Plan:
+    """A loss for each sample, which are then summed."""
+    source = given["self"]
+    is_summed = given["reduction"] and source.dim() == 2
+    return Plan(after=[len(source) * source.element_size()] if is_summed else [])

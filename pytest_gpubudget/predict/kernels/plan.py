@@ -1,0 +1,81 @@
+"""How a rule describes a kernel's allocations, and what all rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from pytest_gpubudget.cards import Card
+
+
+class Plan(NamedTuple):
+    """Scratch is in bytes, and is freed when the operator ends."""
+
+    #: Scratch that is allocated before the results, and after them.
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+    #: The size of results, by position, where it is not the CPU's.
+    sizes: Mapping[int, int] = {}
+    last_result_first: bool = False
+    uses_cublas: bool = False
+    #: What it allocates besides, which shapes do not tell.
+    not_derived: str | None = None
+
+
+#: An operator's arguments, by name.
+Given = dict[str, Any]
+#: Takes the arguments, the results, and the card.
+Rule = Callable[[Given, Sequence[Any], Card], Plan]
+
+#: By the operator's name, which stands for its in-place form too; or by name and overload.
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def copying(*arguments: str) -> Rule:
+    """For a kernel that needs these arguments contiguous."""
+    return lambda given, *_: Plan(after=copies(*(given[name] for name in arguments)))
+
+
+def size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def wide(tensor: Tensor) -> int:
+    """The bytes of the type in which its elements are summed."""
+    return max(tensor.element_size(), 4)
+
+
+def copies(*tensors: Tensor | None, like: Tensor | None = None) -> list[int]:
+    """Of those that are not contiguous; with channels last, if `like` has them there."""
+    layout = torch.contiguous_format if like is None else suggest_memory_format(like)
+    return [size(t) for t in tensors if t is not None and not t.is_contiguous(memory_format=layout)]
+
+
+def largest(*phases: Sequence[int]) -> Sequence[int]:
+    """Of a kernel that frees each phase's scratch before the next."""
+    return max(phases, key=sum)
+
+
+def beyond(result: Tensor, scratch: Sequence[int]) -> list[int]:
+    """What scratch adds to the peak, if it is freed before the result is made."""
+    return [max(sum(scratch) - size(result), 0)]
+
+
+def parts(number: int, grain: int) -> int:
+    return -(-number // grain)
+
+
+def round_up(number: int, grain: int) -> int:
+    return parts(number, grain) * grain
