@@ -56,6 +56,21 @@ def test_an_lstm_keeps_its_gates_and_cell(side):
     assert named(rows) == ["cuDNN RNNs"]
 
 
+def test_a_convolution_copies_an_image_with_gaps(side):
+    with side.session():
+        rows = traces.run(side, torch.conv2d, (cases.gapped(1, 4, 9, 9), cases.x(2, 4, 1, 1)), {})
+    assert rows[0]["trace"][:2] == [4 * 81 * 4, 2 * 81 * 4]
+    assert named(rows) == ["cuDNN convolution workspaces"]
+
+
+@pytest.mark.skipif(cases.RELEASE not in RECORDED["dropout"], reason="cuDNN may not come first")
+def test_cudnn_attention_is_named(side):
+    with side.session("H100"):
+        function, *args = cases.attention(cases.HEADS, dtype=torch.bfloat16)
+        rows = traces.run(side, function, args, {})
+    assert [row["named"] for row in rows] == [["cuDNN attention workspaces"]] * 2
+
+
 def scatter_deterministically(source):
     torch.use_deterministic_algorithms(True)
     try:
@@ -72,7 +87,6 @@ def scatter_deterministically(source):
         (lambda x: x[x > 0], "indexing by a mask"),
         (lambda x: x.prod(1), "ProdBackward1"),
         (lambda x: x.masked_fill(x > 0, x[0, 0]), "MaskedFillBackward1"),
-        (lambda x: torch.conv1d(x, x[..., None]), "cuDNN convolution workspaces"),
         (scatter_deterministically, "deterministic scattering"),
     ],
 )

@@ -134,6 +134,7 @@ CASES = {
     "sum of columns": lambda: (partial(torch.sum, dim=0), x(8192, 128)),
     "sum of everything": lambda: (torch.sum, x(2048, 1024)),
     "sum of a mask": lambda: (torch.sum, mask(1024, 256)),
+    "any of everything": lambda: (torch.any, mask(4096, 1024)),
     "amax of columns": lambda: (partial(torch.amax, dim=0), x(8192, 128)),
     "var of columns": lambda: (partial(torch.var, dim=0), x(8192, 128)),
     "var_mean": lambda: (partial(torch.var_mean, dim=1), x(512, 256)),
