@@ -49,7 +49,8 @@ def source(file: str, line: int) -> str:
 
 def users_line(raised: TracebackType | None = None) -> str:
     """`train.py:52: the source`, for the user's innermost frame in a traceback, or else here."""
-    frames = traceback.walk_tb(raised) if raised else [*traceback.walk_stack(sys._getframe())][::-1]
-    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    # A list of the frames would be a cycle through this one, and keep their tensors alive.
+    frames = traceback.walk_tb(raised) if raised else traceback.walk_stack(sys._getframe(1))
+    places = [(frame.f_code.co_filename, line) for frame, line in frames][:: 1 if raised else -1]
     file, line = ([each for each in places if is_users(each[0])] or places)[-1]
     return f"{place(file, line)}: {source(file, line)}"
