@@ -1,6 +1,6 @@
 """torch's own samples of each operator and module: the prediction against the virtual GPU.
 
-    .venv-cuda/bin/python benchmarks/operators.py    # about five minutes; needs expecttest
+    .venv-cuda/bin/python benchmarks/operators.py    # about three minutes; needs expecttest
 
 docs/operators.md describes the method. With --write, the operators that were found right become
 the list that the prediction trusts.

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from pytest_gpubudget import Profiler
 from pytest_gpubudget.measure.compiled import COMPILES_UNDER_MODE
 from pytest_gpubudget.predict import autocast
-from pytest_gpubudget.predict.operators import find
+from pytest_gpubudget.predict.operators import RELEASE, find
 
 MIB = 2**20
 WORKSPACE = 8_519_680 / MIB
@@ -273,6 +273,7 @@ def test_compiled_code_is_right_during_and_after_a_prediction_and_is_named_as_no
     assert "torch.compile graphs" in result.prediction.not_derived
 
 
+@pytest.mark.skipif(RELEASE < (2, 13), reason="its profiler does not tell dtypes")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_heavy_16_bit_operators_are_computed_in_float32_and_unseen(dtype):
     def work(device):

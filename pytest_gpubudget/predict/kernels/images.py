@@ -21,10 +21,10 @@ def _convolution(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 @rule("im2col", "col2im")
 def _columns(given: Given, results: Sequence[Any], card: Card) -> Plan:
-    """The result begins as large as the input, and is then resized."""
+    """The result begins as large as the input, and is then resized, which never shrinks it."""
     source = given["self"]
     first = [size(source)] if size(results[0]) > size(source) else []
-    return Plan(before=[*first, *copies(source)])
+    return Plan(before=[*first, *copies(source)], sizes={0: max(size(source), size(results[0]))})
 
 
 def _either_layout(deciding: str, *arguments: str) -> Rule:
