@@ -5,7 +5,8 @@ CUDA_VENV ?= .venv-cuda
 CUDA_BIN := $(CUDA_VENV)/bin
 
 PYTEST_FLAGS := -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=function
-PREDICTION_TESTS := $(wildcard $(addprefix tests/test_,allocator.py fake.py predict*.py redirect*.py))
+PREDICTION_TESTS := $(wildcard $(addprefix tests/test_,allocator.py fake.py predict*.py redirect*.py) \
+	tests/test_convolutions.py tests/test_recorded_operators.py)
 
 .PHONY: demo demo-huggingface test test-cuda lint baselines
 

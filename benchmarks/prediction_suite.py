@@ -28,8 +28,16 @@ def cases(predicts):
     return pytest.mark.parametrize("case", [param(case) for case in CASES])
 
 
+@pytest.fixture
+def allocator_of_its_torch(case, monkeypatch):
+    """Which of two equal free blocks is taken depends on the release that the peak was read on."""
+    if case.TORCH:
+        release = tuple(map(int, case.TORCH.split(".")[:2]))
+        monkeypatch.setattr("pytest_gpubudget.predict.allocator.RELEASE", release)
+
+
 @cases(predicts=True)
-def test_published(profiler, case):
+def test_published(profiler, case, allocator_of_its_torch):
     real = {"allocated": case.PEAK_ALLOCATED, "reserved": case.PEAK_RESERVED}
     profiler.extra_info.update({metric: size for metric, size in real.items() if size})
     case.run(profiler.device)

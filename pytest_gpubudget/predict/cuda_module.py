@@ -192,7 +192,6 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         "get_rng_state": torch.get_rng_state,
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "initial_seed": torch.initial_seed,
-        "is_bf16_supported": lambda: card().capability >= (8, 0),
         "is_current_stream_capturing": lambda: False,
         "max_memory_allocated": lambda: _peaks().allocated,
         "max_memory_reserved": lambda: _peaks().reserved,
@@ -208,6 +207,9 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         "Stream": _Stream,
         "device": _Device,
         "set_device": _use,
+        "is_bf16_supported": lambda including_emulation=True: (
+            including_emulation or card().capability >= (8, 0)
+        ),
         "set_sync_debug_mode": set_sync_debug_mode,
         "stream": lambda stream: stream or nullcontext(),
         "set_stream": lambda stream: setattr(STREAM, "number", stream.stream_id),
