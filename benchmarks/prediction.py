@@ -1,6 +1,6 @@
 """Predicted GPU memory against real figures, and what predicting costs.
 
-    python benchmarks/prediction.py [DATA]    # about six minutes
+    python benchmarks/prediction.py [DATA]    # about five minutes
 
 DATA holds cuda-traces/ and published-peaks/; it is ../shared/data unless given. The cases need
 transformers and diffusers.
