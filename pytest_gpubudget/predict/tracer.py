@@ -19,7 +19,7 @@ from pytest_gpubudget.patching import patched
 from pytest_gpubudget.predict import autocast, convolutions, kernels, tuning
 from pytest_gpubudget.predict.allocator import Allocator, Block
 from pytest_gpubudget.predict.composites import widening
-from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, by_name, tensors_in
+from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, RELEASE, by_name, tensors_in
 from pytest_gpubudget.predict.placement import CALL
 from pytest_gpubudget.predict.places import MARKS, Owned, memory_of
 
@@ -37,6 +37,8 @@ _LAYERS = {
     *("mm", "addmm", "bmm", "mv", "addmv", "convolution", "embedding", "_embedding_bag"),
     *("_embedding_bag_forward_only", "mkldnn_rnn_layer", "native_layer_norm", "native_batch_norm"),
 }
+#: These releases keep one for cuBLASLt. Later ones lend it cuBLAS's.
+_HAS_LT_WORKSPACE, _LT_WORKSPACE_BYTES = (2, 9) <= RELEASE < (2, 13), 2**20
 _NO_PLAN = kernels.Plan()
 _UNUSUAL = "sparse, nested and subclass tensors"
 
@@ -103,7 +105,7 @@ class Tracer:
         self.unmoved_model: str | None = None
         self.mixed: str | None = None
         self._workspace_bytes = tuning.cublas_workspace_bytes(card, os.environ)
-        self._workspaces: dict[tuple[str, int], Block] = {}
+        self._workspaces: dict[tuple[str, str, int], Block] = {}
         self._entries: dict[int, _Entry] = {}
         #: Storages die at any moment, so the allocator hears of it at the next operator.
         self._freed: deque[_Entry] = deque()
@@ -199,6 +201,8 @@ class Tracer:
                     workspace = convolutions.workspace(given, results, self.card)
                 with self._lock:
                     self._carry_out(plan, operator, results, memory, workspace)
+                    if _HAS_LT_WORKSPACE and _adds_a_bias(operator, args):
+                        self._need_workspace("cuBLASLt", _LT_WORKSPACE_BYTES)
         return result
 
     def _place_inputs(
@@ -285,15 +289,20 @@ class Tracer:
             with patched(self, "least_bytes", self.least_bytes):
                 scratch.append(self._allocate(workspace.likely_bytes))
         if plan.uses_cublas:
-            self._need_workspace(in_backward)
+            self._need_workspace("cuBLAS", self._workspace_bytes)
         for block in reversed(scratch):
             self._free(block)
 
-    def _need_workspace(self, in_backward: bool) -> None:
+    def _need_workspace(self, library: str, size: int) -> None:
         """One for each thread and stream. On a GPU, backward has a thread of its own."""
         is_main = threading.current_thread() is threading.main_thread()
-        key = ("backward" if in_backward else "main" if is_main else "other", STREAM.number)
-        if key not in self._workspaces and (block := self._allocate(self._workspace_bytes)):
+        in_backward = torch._C._current_graph_task_id() != -1
+        key = (
+            library,
+            "backward" if in_backward else "main" if is_main else "other",
+            STREAM.number,
+        )
+        if key not in self._workspaces and (block := self._allocate(size)):
             self._workspaces[key] = block
 
     def _enter(self, owner: object, size: int, on_cuda: int, is_inferred: bool) -> _Entry:
@@ -324,6 +333,12 @@ class Tracer:
         if block is not None:
             self._census.leave(block)
             self.allocator.free(block)
+
+
+def _adds_a_bias(operator: _Operator, args: Any) -> bool:
+    """Such a product goes to cuBLASLt."""
+    is_product = operator.name in ("addmm", "_addmm_activation")
+    return is_product and args[0].dim() == 1 and min(args[2].shape) > 1
 
 
 def _owners(args: Any) -> list[Any]:
