@@ -7,6 +7,8 @@ from collections.abc import Mapping, MutableMapping, Sequence
 
 import pynvml
 
+from pytest_gpubudget.measure import nvml
+
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 #: Set once a worker has its card, so that the processes that it starts keep it.
 _DONE = "GPUBUDGET_SPREAD"
@@ -48,11 +50,6 @@ def order_for(
 
 def _cards() -> list[tuple[str, str]]:
     try:
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [(pynvml.nvmlDeviceGetUUID(h), pynvml.nvmlDeviceGetName(h)) for h in handles]
-        finally:
-            pynvml.nvmlShutdown()
+        return nvml.listed()
     except pynvml.NVMLError:
         return []

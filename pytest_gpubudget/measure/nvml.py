@@ -1,6 +1,6 @@
 """What the driver says about one card, through NVML.
 
-Nothing here raises: a figure that the driver hides is None, with a reason for the user.
+A `Card` never raises: a figure that the driver hides is None, with a reason for the user.
 """
 
 from __future__ import annotations
@@ -175,6 +175,16 @@ class Card:
             self._started = False
             with suppress(Exception):
                 pynvml.nvmlShutdown()
+
+
+def listed() -> list[tuple[str, str]]:
+    """The UUID and the model of each card, by bus. Raises NVMLError."""
+    pynvml.nvmlInit()
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [(pynvml.nvmlDeviceGetUUID(h), pynvml.nvmlDeviceGetName(h)) for h in handles]
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def explain(error: Exception) -> str:

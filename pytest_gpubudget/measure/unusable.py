@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pynvml
 
-from pytest_gpubudget.measure.nvml import explain
+from pytest_gpubudget.measure.nvml import explain, listed
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -59,12 +59,7 @@ def _why_not_started() -> str:
 def _ask_the_driver() -> tuple[list[str], str | None]:
     """The cards' names, or what is wrong with a driver that is installed."""
     try:
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [pynvml.nvmlDeviceGetName(handle) for handle in handles], None
-        finally:
-            pynvml.nvmlShutdown()
+        return [name for _, name in listed()], None
     except pynvml.NVMLError_LibraryNotFound:
         return [], None
     except pynvml.NVMLError_DriverNotLoaded as error:  # Images for CPUs may have the library too.

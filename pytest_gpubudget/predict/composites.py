@@ -15,7 +15,7 @@ from torch._prims_common import suggest_memory_format
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.patching import patched
 from pytest_gpubudget.predict import attention, inference, recurrent
-from pytest_gpubudget.predict.host import on_copies, widening
+from pytest_gpubudget.predict.host import on_copies
 from pytest_gpubudget.predict.kernels import indexing, norms
 from pytest_gpubudget.predict.operators import (
     RELEASE,
@@ -26,8 +26,6 @@ from pytest_gpubudget.predict.operators import (
     overriding,
     tensors_in,
 )
-
-__all__ = ["Composites", "widening"]
 
 #: Takes the card and the arguments by name. None leaves the operator to torch.
 Recipe = Callable[[Card, dict[str, Any]], Any]

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from pytest_gpubudget.cards import Card
 
-OPERATORS = ("convolution", "_convolution", "convolution_backward")
 _VECTOR_BYTES = 16
 
 

@@ -16,9 +16,9 @@ from pytest_gpubudget import frames
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.census import Census
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import autocast, convolutions, kernels, tuning
+from pytest_gpubudget.predict import autocast, kernels, tuning
 from pytest_gpubudget.predict.allocator import Allocator, Block
-from pytest_gpubudget.predict.composites import widening
+from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, RELEASE, by_name, tensors_in
 from pytest_gpubudget.predict.placement import CALL
 from pytest_gpubudget.predict.places import MARKS, Owned, memory_of
@@ -195,12 +195,8 @@ class Tracer:
                     self.other_devices.add(tensor.device.type)
             if on_device and not operator.is_view:
                 plan = self._plan(operator, args, kwargs, inputs, results)
-                workspace = None
-                if operator.name in convolutions.OPERATORS and plan.not_derived != _UNUSUAL:
-                    given = by_name(func, args, kwargs)
-                    workspace = convolutions.workspace(given, results, self.card)
                 with self._lock:
-                    self._carry_out(plan, operator, results, memory, workspace)
+                    self._carry_out(plan, operator, results, memory)
                     if _HAS_LT_WORKSPACE and _adds_a_bias(operator, args):
                         self._need_workspace("cuBLASLt", _LT_WORKSPACE_BYTES)
         return result
@@ -258,12 +254,7 @@ class Tracer:
         return operator.rule(given, results, self.card)
 
     def _carry_out(
-        self,
-        plan: kernels.Plan,
-        operator: _Operator,
-        results: Any,
-        inputs: list[list[Owned]],
-        workspace: convolutions.Workspace | None,
+        self, plan: kernels.Plan, operator: _Operator, results: Any, inputs: list[list[Owned]]
     ) -> None:
         if plan.not_derived:
             self.not_derived.add(plan.not_derived)
@@ -284,7 +275,7 @@ class Tracer:
                 elif is_new or id(owner) in self._entries:
                     self._enter(owner, size, plan.sizes.get(position, size), not is_given)
         scratch += [self._allocate(size) for size in plan.after]
-        if workspace is not None:
+        if (workspace := plan.cudnn_workspace) is not None:
             self.most_bytes = max(self.most_bytes, self.allocator.allocated + workspace.most_bytes)
             with patched(self, "least_bytes", self.least_bytes):
                 scratch.append(self._allocate(workspace.likely_bytes))

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from pytest_gpubudget.measure.collectives import covered
 from pytest_gpubudget.profiler import Profiler
 from pytest_gpubudget.selfcheck.peaks import compiler_cache
 from pytest_gpubudget.selfcheck.runner import Job, Record, Runner, why_missing
@@ -157,15 +158,6 @@ def _profiled(step: Step, device: torch.device, calls: int = 3) -> Record:
         "kernels": len(kernels) / calls,
         "longest_ms": {name: us / 1e3 / calls for name, us in by_name.most_common(5)},
     }
-
-
-def covered(spans: Sequence[tuple[float, float]]) -> float:
-    """The length of their union, as kernels on several streams overlap."""
-    total, reached = 0.0, float("-inf")
-    for start, end in sorted(spans):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
 
 
 def _synchronize(device: torch.device) -> None:

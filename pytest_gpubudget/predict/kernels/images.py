@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_gpubudget.cards import Card
+from pytest_gpubudget.predict.convolutions import workspace
 from pytest_gpubudget.predict.kernels.plan import Given, Plan, Rule, copies, copying, rule, size
 
 CONVOLUTIONS = "cuDNN convolution workspaces"
@@ -16,7 +17,8 @@ def _convolution(given: Given, results: Sequence[Any], card: Card) -> Plan:
     """cuDNN takes channels first or last."""
     images = [given[name] for name in ("input", "grad_output") if name in given]
     others = (i for i in images if i.dim() < 4 or not i.movedim(1, -1).is_contiguous())
-    return Plan(before=copies(*others), not_derived=CONVOLUTIONS)
+    needed = workspace(given, results, card)
+    return Plan(before=copies(*others), cudnn_workspace=needed, not_derived=CONVOLUTIONS)
 
 
 @rule("im2col", "col2im")

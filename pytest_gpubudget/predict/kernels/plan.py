@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from pytest_gpubudget.cards import Card
+from pytest_gpubudget.predict.convolutions import Workspace
 
 
 class Plan(NamedTuple):
@@ -22,6 +23,7 @@ class Plan(NamedTuple):
     sizes: Mapping[int, int] = {}
     last_result_first: bool = False
     uses_cublas: bool = False
+    cudnn_workspace: Workspace | None = None
     #: What it allocates besides, which shapes do not tell.
     not_derived: str | None = None
 
