@@ -17,5 +17,6 @@ __all__ = ["Comparison", "Profiler", "Result", "__version__"]
 def __getattr__(name: str) -> Any:
     # pytest imports this package at every start, and Profiler imports torch.
     if name in ("Comparison", "Profiler", "Result"):
+        import_module("torch")  # First, for a plugin that waits for it.
         return getattr(import_module(f"{__name__}.{name.lower()}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

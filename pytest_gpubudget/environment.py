@@ -18,7 +18,7 @@ import torch
 from pytest_gpubudget import __version__
 from pytest_gpubudget.baselines.format import KINDS
 from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.placement import Placer
+from pytest_gpubudget.predict import presence
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
 
@@ -37,7 +37,7 @@ def _describe(device: torch.device, predicted: Card | None) -> dict[str, Any]:
     cpu, cores = _cpu_model(), usable_cores()
     hardware = f"{platform.system()} {cpu} {cores} cores"
     card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    if Placer.redirects:  # It costs time in every step.
+    if presence.is_shown():  # It costs time in every step.
         hardware += " redirected"
     described = {
         "device": str(device),

@@ -35,3 +35,7 @@ class NoSuchTest(RunError):
 
 class CannotPredict(GpuBudgetError):
     """The test needs a real GPU, or real values, at the line that the message names."""
+
+
+class NeedsRealGpu(CannotPredict):
+    """The predicted GPU cannot stand in for what the test uses."""

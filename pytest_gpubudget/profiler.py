@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -24,7 +25,7 @@ from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.repeating import DEFAULT_WARMUP, RANK_STEPS, Repeater
 from pytest_gpubudget.measure.search import Search
 from pytest_gpubudget.measure.tensors import Holding, reachable
-from pytest_gpubudget.predict.placement import NAMED, for_the_user
+from pytest_gpubudget.predict import redirect
 from pytest_gpubudget.ranks.spawner import Spawner
 from pytest_gpubudget.result import Result
 from pytest_gpubudget.settings import parse_keywords
@@ -37,7 +38,7 @@ class Profiler:
 
     With `unmeasured`, it only runs the code, and calls that with the name of any figure that is
     read. The plugin passes `meter`, to share it with the test's marker. In a script without a
-    GPU, `gpu` is the card to predict for.
+    GPU, `gpu` is the card to predict for, which stands in for a GPU while the profiler exists.
     """
 
     def __init__(
@@ -50,13 +51,17 @@ class Profiler:
         spawner: Spawner | None = None,
     ) -> None:
         actual = device if isinstance(device, torch.device) else resolve_device(device)
-        self.device = for_the_user(NAMED if actual == NAMED else actual)
+        card = cards.find(gpu) if isinstance(gpu, str) else gpu
+        if card is not None and actual.type == "cpu":
+            stack = ExitStack()
+            stack.enter_context(redirect.standing_in(card))
+            weakref.finalize(self, stack.close)
+        self.device = redirect.as_shown(actual)
         #: Stored with the results: data size, notes.
         self.extra_info: dict[str, Any] = {}
         #: Every measurement so far, by name.
         self.results: dict[str, Result] = {}
         self._unmeasured = unmeasured
-        card = cards.find(gpu) if isinstance(gpu, str) else gpu
         self._meter = None if unmeasured else meter or Meter(backend_for(actual, card))
         self._is_repeating = False
         #: Every comparison so far.

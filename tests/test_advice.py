@@ -38,7 +38,9 @@ def train(device, rows, width, followed=(), habits=()):
     for _ in range(3):
         for part in batch.chunk(2 if "accumulate" in followed else 1):
             with contextlib.ExitStack() as stack:
-                stack.enter_context(torch.autocast("cpu", enabled="mixed_precision" in followed))
+                stack.enter_context(
+                    torch.autocast(device.type, torch.bfloat16, "mixed_precision" in followed)
+                )
                 if "offload" in followed:
                     stack.enter_context(torch.autograd.graph.save_on_cpu())
                 loss = loss_of(part)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 from pytest_gpubudget import Profiler
@@ -125,6 +126,10 @@ def encoder(dropout=0.0):
     return nn.TransformerEncoderLayer(32, 4, 64, dropout, batch_first=True)
 
 
+def first(model, x):
+    return model(x)[0]
+
+
 def penalty(model, x):
     return torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0] * model(x)
 
@@ -147,6 +152,16 @@ WORKS = {
     "lstm cell's state": module(lambda: nn.LSTMCell(9, 4, False), 3, 9, call=lambda m, x: m(x)[1]),
     "gru cell": module(lambda: nn.GRUCell(9, 4), 3, 9, call=lambda m, x: m(x, m(x))),
     "gru cell, twice derived": module(lambda: nn.GRUCell(9, 9), 3, 9, call=penalty),
+    "lstm": module(lambda: nn.LSTM(9, 4, 2, bidirectional=True), 5, 3, 9, call=first),
+    "lstm's cell": module(lambda: nn.LSTM(9, 4, bias=False), 5, 9, call=lambda m, x: m(x)[1][1]),
+    "gru": module(lambda: nn.GRU(9, 4, batch_first=True), 5, 3, 9, call=first),
+    "gru, twice derived": module(
+        lambda: nn.GRU(9, 9), 5, 3, 9, call=lambda m, x: penalty(lambda x: m(x)[0], x)
+    ),
+    "packed rnn": module(
+        lambda: nn.RNN(9, 4), 5, 2, 9, call=lambda m, x: m(pack_padded_sequence(x, [5, 2]))[0].data
+    ),
+    "listed indices": module(lambda: nn.Linear(9, 4), 5, 9, call=lambda m, x: m(x)[[0, 2], [1]]),
     "group norm": module(
         lambda: nn.GroupNorm(2, 4), 3, 5, 5, 4, call=lambda m, x: m(x.movedim(3, 1))
     ),
@@ -166,6 +181,18 @@ def test_values_and_gradients_are_those_of_the_cpu(name, gpu):
     plain = run("cpu")
     tolerance = 1e-4 if plain[0].dtype is torch.float32 else 0.05
     torch.testing.assert_close(predicted(run, gpu)[0], plain, atol=tolerance, rtol=tolerance)
+
+
+def test_an_rnns_gradient_follows_the_dropout_of_its_forward_pass():
+    def work(device):
+        model = nn.RNN(4, 4, 3, "relu", bias=False, dropout=0.5).to(device)
+        x = torch.rand(1, 64, 4, device=device, requires_grad=True)
+        total = model(x)[0].sum()
+        # Without biases it is homogeneous in its input, for a given mask.
+        return total, (torch.autograd.grad(total, x)[0] * x).sum(), model(x)[0].sum()
+
+    total, by_euler, again = predicted(work)[0]
+    assert total.item() == pytest.approx(by_euler.item(), rel=1e-4) and total != again
 
 
 def deep(device, call):
@@ -205,7 +232,7 @@ def test_inference_keeps_no_square_matrix_either(mode):
 def test_autocast_follows_cudas_lists_and_caches_weights():
     def run(device):
         model, x = nn.Linear(2048, 4096, bias=False).to(device), torch.ones(1, 2048, device=device)
-        with torch.autocast("cpu"):
+        with torch.autocast(device.type, torch.bfloat16):
             outputs = [model(x) for _ in range(5)]
             low = outputs[0]
             normed = functional.layer_norm(low, [4096])
@@ -239,7 +266,7 @@ def test_grad_scaler_steps_with_finite_losses():
         model, scaler = nn.Linear(8, 8).to(device), torch.amp.GradScaler("cpu", init_scale=4)
         optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
         for _ in range(3):
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(device.type, torch.float16):
                 loss = model(torch.ones(2, 8, device=device)).square().mean()
             scaler.scale(loss).backward()
             scaler.step(optimizer)

@@ -96,20 +96,77 @@ def test_only_what_is_put_on_the_device_counts(predicting):
     assert dict(zip(PLACES, peaks, strict=True)) == PLACES
 
 
-def test_the_device_is_an_ordinary_one(predicting):
+def test_the_device_is_a_gpu(predicting):
     predicting.write("""
-        def test_it(profiler):
+        def test_it(profiler, gpubudget_device):
             device = profiler.device
-            assert device == torch.device("cpu") == mib(1).to(device).device
-            assert type(device) is torch.device and str(device) == "cpu"
-            weight = nn.Parameter(torch.ones(3))
-            assert weight.to(device) is weight
+            assert device == torch.device("cuda:0") == mib(1).to(device).device == gpubudget_device
+            assert type(device) is torch.device and torch.cuda.is_available()
             model = nn.Linear(2, 2)
             before = model.weight
             assert model.to(device).weight is before and before.is_leaf
             assert mib(1, device).numpy().sum() == 0
+
+        @pytest.mark.gpu_budget(gpu=None)
+        def test_without_a_card(profiler):
+            assert profiler.device == torch.device("cpu") and not torch.cuda.is_available()
+    """)
+    predicting.check().assert_outcomes(passed=2)
+    predicting.gpu = "none"
+    predicting.write("""
+        assert not torch.cuda.is_available()
+        @pytest.mark.gpu_budget(gpu="T4")
+        def test_it(gpubudget_device): mib(2, gpubudget_device), mib(2, "cuda"), mib(8)
+        @pytest.mark.gpu_budget(gpu="T4")
+        def test_late(request): mib(2, request.getfixturevalue("profiler").device)
+    """)
+    assert [test.peak for test in predicting.check().tests.values()] == [4, 2]
+
+
+def test_what_ran_on_the_host_before_the_gpu_was_used_does_not_count(predicting):
+    predicting.write("""
+        pytestmark = pytest.mark.gpu_budget(mb=100)
+        def train(device, width):
+            model = nn.Linear(width, width).to(device)
+            optimizer = torch.optim.Adam(model.parameters())
+            model(torch.ones(8, width).to(device)).sum().backward()
+            optimizer.step()
+            return model, optimizer
+
+        def test_alone(): train("cuda", 256)
+        def test_after_a_reference(): kept = train("cpu", 2048), train("cuda", 256)
+        def test_before_it(): kept = train("cuda", 256), train("cpu", 2048)
+        def test_only_the_target_is_moved():
+            model, target = nn.Linear(1024, 1024), torch.ones(1024, device="cuda")
+            for _ in range(2):
+                (model(torch.ones(1024)) - target).sum().backward()
+    """)
+    *tests, mixed = predicting.check().tests.values()
+    assert [(test.peak, test.warnings) for test in tests] == [(tests[0].peak, [])] * 3
+    assert mixed.peak > 2 * 4 + WORKSPACES and len(mixed.warnings) == 2
+
+
+def test_autocast_for_the_cpu_leaves_the_gpu_alone(predicting):
+    predicting.write("""
+        def test_it(profiler):
+            x = torch.ones(2, 2, device=profiler.device)
+            with torch.autocast("cpu"):
+                assert (x @ x).dtype is torch.float32
+            with torch.autocast("cuda"), torch.autocast("cpu", enabled=False):
+                assert (x @ x).dtype is torch.float16
     """)
     predicting.check().assert_outcomes(passed=1)
+
+
+def test_a_process_that_is_started_afresh_understands_the_device(predicting):
+    predicting.write("""
+        import multiprocessing
+        def total(device): return mib(1).add(1).to(device).sum().item()
+        def test_it(profiler):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.apply(total, [profiler.device]) == 2**20
+    """)
+    predicting.check(fresh=True).assert_outcomes(passed=1)
 
 
 def test_a_model_whose_trainer_chose_the_cpu_counts_and_its_dataset_does_not(predicting):
@@ -126,7 +183,7 @@ def test_a_model_whose_trainer_chose_the_cpu_counts_and_its_dataset_does_not(pre
 
         pytestmark = pytest.mark.gpu_budget(mb=100)
         def test_named(gpubudget_device): fit(gpubudget_device)
-        def test_chosen(): fit(torch.device("cuda" if torch.cuda.device_count() > 99 else "cpu"))
+        def test_chosen(): fit(torch.device("cpu"))
         def test_never_moved(): fit(None)
     """)
     peaks = [test.peak for test in predicting.check().tests.values()]
@@ -166,8 +223,10 @@ def test_what_cannot_be_derived_is_named(predicting):
         def test_linear(): nn.Linear(8, 8)(torch.ones(8))
         def test_convolution(): nn.Conv2d(3, 3, 3)(torch.ones(1, 3, 8, 8))
         def test_gru(): nn.GRU(8, 8)(torch.ones(2, 2, 8))
-        def test_autocast():
-            with torch.autocast("cuda"): test_linear()
+        def test_function(): torch.ones(2).cuda().isclose(torch.ones(2).cuda())
+        def test_weights():
+            x = torch.ones(2, 8).cuda()
+            nn.MultiheadAttention(8, 2).cuda()(x, x, x)[1].sum().backward()
         def test_custom(gpubudget_device): twice(torch.ones(8, device=gpubudget_device))
     """)
     result = predicting.check()
@@ -176,7 +235,8 @@ def test_what_cannot_be_derived_is_named(predicting):
         ([], True),
         (["cuDNN convolution workspaces"], False),
         (["cuDNN RNNs"], False),
-        (['autocast("cuda"), which is off without --gpu-budget-redirect-cuda'], False),
+        (["torch.isclose"], False),
+        (["a gradient for MultiheadAttention's weights"], False),
         (["team::twice"], False),
     ]
     assert "Not derived, so the real peak may differ: cuDNN convolution" in result.text
@@ -201,7 +261,7 @@ def test_the_users_allocator_settings_apply(predicting):
     assert result.ret == 1 and "PYTORCH_ALLOC_CONF: cannot read 'expandable:yes'" in result.text
 
 
-def test_timed_steps_and_later_tests_run_without_any_of_it(predicting):
+def test_timed_steps_are_only_redirected_and_later_tests_not_at_all(predicting):
     predicting.write("""
         def state():
             weight = torch.ones(4, 4, requires_grad=True)
@@ -214,7 +274,8 @@ def test_timed_steps_and_later_tests_run_without_any_of_it(predicting):
         def test_measured(profiler):
             seen = []
             profiler(lambda: seen.append(state()), steps=30, warmup=0)
-            assert (seen[0], seen[-1]) == (("NativeDropoutBackward0", torch.float32, 2), PLAIN)
+            assert seen[0] == ("NativeDropoutBackward0", torch.float32, 2)
+            assert seen[-1] == (*PLAIN[:2], 1)
         def test_raises(profiler):
             profiler(lambda: state() + 1)
         def test_later():

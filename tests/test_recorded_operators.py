@@ -49,7 +49,6 @@ def test_dropout_requests_its_mask_first(side):
     assert cases.trace(side, "dropout")[0]["trace"][:2] == [512 * 256, 4 * 512 * 256]
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the LSTM is unrolled")
 def test_an_lstm_keeps_its_gates_and_cell(side):
     rows = trace(side, torch.nn.LSTM(16, 32), cases.x(10, 4, 16))
     assert 5 * (10 * 4 * 32 * 4) in rows[0]["trace"]

@@ -49,16 +49,13 @@ TRAINING = """
 
 def test_code_that_names_cuda_gets_the_same_prediction_as_portable_code(predicting):
     predicting.write(TRAINING)
-    result = predicting.check(REDIRECT, "-W", "error")
+    result = predicting.check("-W", "error")
     result.assert_outcomes(passed=3, skipped=1)
     assert not torch.cuda.is_available() and not torch._C._len_torch_function_stack()
-    plain = predicting.check()
-    assert [test.peak for test in result.tests.values()] == [
-        *[plain.tests["test_portable"].peak] * 3,
-        None,
-    ]
-    for run in (plain, predicting.pytester.runpytest_inprocess()):
-        run.stdout.fnmatch_lines([f"*2 * skipped for want of a GPU*{REDIRECT}*"])
+    portable = result.tests["test_portable"].peak
+    assert [test.peak for test in result.tests.values()] == [*[portable] * 3, None]
+    plain = predicting.pytester.runpytest_inprocess()
+    plain.stdout.fnmatch_lines([f"*2 * skipped for want of a GPU*{REDIRECT}*"])
     assert "for want of" not in result.text
     predicting.run(REDIRECT).assert_outcomes(passed=3, skipped=1)
 
@@ -118,11 +115,11 @@ IDIOMS = [
 ]
 
 
-@pytest.mark.parametrize("measuring", [["--gpu-budget"], []])
+@pytest.mark.parametrize("measuring", [["--gpu-budget"], [REDIRECT]])
 def test_idioms(predicting, measuring):
     tests = (f"def test_{n}():\n    {code}\n" for n, code in enumerate(IDIOMS))
     predicting.write("pytestmark = pytest.mark.gpu_budget(mb=100)\n" + "".join(tests))
-    result = predicting.run(REDIRECT, *measuring)
+    result = predicting.run(*measuring)
     reasons = dict(zip(IDIOMS, (test.reason for test in result.tests.values()), strict=True))
     assert {code: reason for code, reason in reasons.items() if reason} == {}
 
@@ -138,7 +135,7 @@ def test_what_is_counted_without_being_moved_is_said(predicting):
             nn.functional.cross_entropy(output, torch.tensor([0, 1]).cuda()).cpu().backward()
             torch.optim.Adam(model.parameters()).step()
     """)
-    (unmoved,), (mixed,), right = (t.warnings for t in predicting.check(REDIRECT).tests.values())
+    (unmoved,), (mixed,), right = (t.warnings for t in predicting.check().tests.values())
     assert "as if it were there, at test_it.py:" in unmoved
     assert "a host tensor met one on the GPU" in mixed and "torch.ones(2).cuda() +" in mixed
     assert right == []
@@ -151,7 +148,7 @@ def test_weights_that_are_offloaded_take_turns_on_the_card(predicting):
             for weight in [nn.Parameter(torch.ones(3 * 2**20)) for _ in range(4)]:
                 weight.to("cuda")
     """)
-    assert predicting.check(REDIRECT).tests["test_it"].peak == 12
+    assert predicting.check().tests["test_it"].peak == 12
 
 
 def test_a_triton_kernel_is_interpreted(predicting):
@@ -176,7 +173,7 @@ def test_a_triton_kernel_is_interpreted(predicting):
         @pytest.mark.gpu_budget(mb=200, fake=True)
         def test_without_data(): sums(3 * 2**20)
     """)
-    result = predicting.check(REDIRECT, fresh=True)
+    result = predicting.check(fresh=True)
     assert result.ret == 0 and result.tests["test_without_data"].peak == 9 * 12
 
 
@@ -195,7 +192,7 @@ def test_torchs_memory_functions_read_the_prediction(predicting):
             torch.cuda.reset_peak_memory_stats()
             assert torch.cuda.max_memory_reserved() == 10 * 2**20
     """)
-    result = predicting.check(REDIRECT)
+    result = predicting.check()
     assert (result.ret, result.tests["test_it"].peak) == (0, 50)
 
 
@@ -218,9 +215,9 @@ def test_what_cannot_be_stood_in_for_names_the_line(predicting, code):
             library.impl("on_cuda", torch.clone, "CUDA")
             {code}
     """)
-    result = predicting.check(REDIRECT)
+    result = predicting.check()
     result.assert_outcomes(failed=1)
-    assert f"{REDIRECT} cannot stand in for" in result.text
+    assert "A predicted GPU cannot stand in for" in result.text
     assert f"at test_it.py:18: {code}" in result.text
 
 
@@ -240,7 +237,7 @@ def test_compiled_code_is_redirected(predicting):
             assert profiler(lambda: model(x).sum().backward(), steps=30).peak_mb > 16
             assert model(x).is_cuda
     """)
-    predicting.check(REDIRECT, fresh=True).assert_outcomes(passed=1)
+    predicting.check(fresh=True).assert_outcomes(passed=1)
 
 
 def test_fresh_runs_are_redirected_too(predicting):
@@ -250,8 +247,8 @@ def test_fresh_runs_are_redirected_too(predicting):
         def test_it(profiler, spend):
             profiler(lambda: (mib(2).cuda(), spend(knob("MS", 10))))
     """)
-    predicting.update(REDIRECT)
-    assert predicting.check(REDIRECT, MS=15).tests["test_it"].verdicts == {
+    predicting.update()
+    assert predicting.check(MS=15).tests["test_it"].verdicts == {
         "memory": "pass",
         "leak": "pass",
         "work": "pass",

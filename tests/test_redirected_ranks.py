@@ -47,7 +47,7 @@ def test_each_rank_is_predicted_as_if_it_had_named_the_device(predicting):
             for name, test in result.tests.items()
             for each in test.measurements
         }
-        for result in (predicting.check(), predicting.check(REDIRECT, CUDA=1))
+        for result in (predicting.check(), predicting.check(CUDA=1))
     )
     assert redirected == named and min(named["test_it[ddp]"]) > 40 * 2**20
 

@@ -46,6 +46,20 @@ def test_other_rules_fail_nothing_but_a_doubled_model(predicting, lacks):
     assert renewed.tests["test_it"].verdicts["work"] == "pass"
 
 
+def test_times_from_before_redirection_fail_nothing(predicting):
+    predicting.ini()
+    predicting.use_virtual_clock()
+    predicting.write("""
+        def test_it(profiler, spend):
+            profiler(lambda: (mib(1, profiler.device), spend(knob("MS", 10))), steps=30)
+    """)
+    predicting.update()
+    (folder,) = (predicting.path / "baselines/time").iterdir()
+    folder.rename(folder.with_name(folder.name.removesuffix("-redirected")))
+    result = predicting.check(*STRICTLY, MS=12)
+    assert result.ret == 0 and "taken without the predicted GPU: record it again" in result.text
+
+
 def test_an_update_renews_the_rules_of_a_peak_that_stays(predicting):
     predicting.write(TRAINING)
     predicting.update()

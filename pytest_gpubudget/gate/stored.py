@@ -19,6 +19,10 @@ def key_for(kind: FileKind, environment: Mapping[str, Any], nodeid: str) -> Key:
     return Key(kind, environment[f"{kind}_key"], nodeid)
 
 
+def _without_redirection(key: Key) -> Key:
+    return key._replace(environment=key.environment.replace("-redirected", ""))
+
+
 def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
     judgement, slowdown = trial.judgement, trial.slowdown
     key = key_for("memory", environment, nodeid)
@@ -46,6 +50,9 @@ def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: st
     for samples in trial.samples:
         if samples.name in times:
             judgement.add(timing.check(samples, slowdown, times[samples.name], trial.against))
+            continue
+        if samples.name in (_load(trial, store, _without_redirection(key)) or ()):
+            judgement.not_checked.append(rules.TIME_AGAIN)
             continue
         message = "No timing baseline for this hardware: record one with --update-baselines"
         if others := store.other_environments(key):

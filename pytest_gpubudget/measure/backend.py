@@ -21,7 +21,6 @@ from pytest_gpubudget.measure.timeline import Timeline
 from pytest_gpubudget.measure.timing import Stopwatch
 from pytest_gpubudget.measure.work import WorkCounter
 from pytest_gpubudget.model import GpuStatus, Memory, Peaks
-from pytest_gpubudget.predict.placement import NAMED
 
 
 class Backend(Protocol):
@@ -41,6 +40,10 @@ class Backend(Protocol):
 
     @property
     def timeline(self) -> Timeline | None: ...
+
+    @property
+    def restarts(self) -> int:
+        """Goes up when the peaks so far have turned out to be void."""
 
     def tracking(self, holdings: Sequence[Holding]) -> AbstractContextManager[None]:
         """Counts `holdings` and all that is allocated from here on, and nothing else."""
@@ -81,13 +84,11 @@ class Backend(Protocol):
     def status(self) -> GpuStatus | None: ...
 
 
-def backend_for(
-    device: torch.device, card: Card | None = None, may_name_it: bool = True
-) -> Backend:
+def backend_for(device: torch.device, card: Card | None = None) -> Backend:
     """Without a GPU, it predicts for `card` if there is one."""
     if device.type == "cuda":
         return CudaBackend(device)
-    return CpuBackend() if card is None else PredictedBackend(card, may_name_it)
+    return CpuBackend() if card is None else PredictedBackend(card)
 
 
 def maker_of(backend: Backend) -> Callable[[torch.device], Backend]:
@@ -103,10 +104,10 @@ def resolve_device(name: str) -> torch.device:
     if match is None:
         raise SettingError(f"expected auto, cpu, cuda or cuda:N, got {name!r}")
     if match[0] == "cpu":
-        return NAMED
+        return torch.device("cpu")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if match[0] == "auto":
-        return torch.device("cuda", 0) if count else NAMED
+        return torch.device("cuda", 0) if count else torch.device("cpu")
     index = int(match[1] or 0)
     if index < count:
         return torch.device("cuda", index)

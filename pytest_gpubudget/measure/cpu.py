@@ -15,6 +15,7 @@ from pytest_gpubudget.census import Census
 from pytest_gpubudget.measure.dispatch import DispatchBackend, on_other_devices
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.model import Memory, Peaks
+from pytest_gpubudget.predict import host, presence
 from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, PLAIN
 from pytest_gpubudget.storages import Block, blocks_of
 
@@ -108,6 +109,8 @@ class _Ledger:
 class CpuBackend(DispatchBackend):
     """With `instrumented`, it follows that device in a run of its own, and samples its lines."""
 
+    restarts = 0
+
     def __init__(self, instrumented: torch.device | None = None) -> None:
         super().__init__()
         self.device, self.is_instrumented = instrumented or self.device, instrumented is not None
@@ -136,7 +139,8 @@ class CpuBackend(DispatchBackend):
         ledger = self._ledger
         ledger.settle()
         ledger.see(args)
-        result = self._call(func, args, kwargs)
+        is_standing_in = self.is_instrumented and presence.is_shown()
+        result = self._call(host.kernel_for(func) if is_standing_in else func, args, kwargs)
         ledger.see((result,))
         in_backward = torch._C._current_graph_task_id() != -1
         in_place = in_backward and func.__name__.partition(".")[0] in IN_PLACE_IN_BACKWARD

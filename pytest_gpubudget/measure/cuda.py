@@ -107,6 +107,7 @@ class CardMemory:
 class CudaBackend(CardMemory):
     #: Following the operators would change the peak, so that is done in a run of its own.
     census = timeline = None
+    restarts = 0
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

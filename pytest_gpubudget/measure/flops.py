@@ -38,6 +38,16 @@ def _recurrent(passes: int) -> Formula:
     return formula
 
 
+def _all_layers(passes: int) -> Formula:
+    """Of the prediction's stand-in for cuDNN's RNNs."""
+
+    def formula(args: Any, result: Any) -> int:
+        weights = sum(weight.numel() for weight in args[2] if weight.dim() > 1)
+        return int(2 * passes * math.prod(args[0].shape[:-1]) * weights)
+
+    return formula
+
+
 def _convolution_backward(args: Any, result: Any) -> int:
     gradient, inputs, weight, transposed, wanted = args[0], args[1], args[2], args[7], args[10]
     positions = (inputs if transposed else gradient).numel()
@@ -60,6 +70,8 @@ def formula_for(operator: Any) -> Formula | None:
     """`operator` is an overload packet, such as `aten.mm`."""
     if operator in _FORMULAS:
         return _FORMULAS[operator]
+    if passes := {"gpubudget._rnn": 1, "gpubudget._rnn_backward": 2}.get(str(operator)):
+        return _all_layers(passes)
     if operator in flop_registry:
         return lambda args, result: int(flop_registry[operator](*args, out_val=result))
     return None

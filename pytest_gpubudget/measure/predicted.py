@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from pytest_gpubudget.model import Memory, Peaks, Prediction
 from pytest_gpubudget.patching import patched
 from pytest_gpubudget.predict import autocast, kernels
 from pytest_gpubudget.predict.composites import Composites
-from pytest_gpubudget.predict.placement import Placer, placing
+from pytest_gpubudget.predict.intercepting import placing
+from pytest_gpubudget.predict.placement import Placer
 from pytest_gpubudget.predict.places import MARKS, memory_of
 from pytest_gpubudget.predict.tracer import Tracer
 
@@ -25,28 +26,25 @@ from pytest_gpubudget.predict.tracer import Tracer
 #: benchmarks/prediction.py fails if one of them falls outside.
 ERROR_RANGE = (-0.001, 0.001)
 #: Goes up in each release that predicts another peak for any code.
-RULES = 2
-_CUDA_AUTOCAST = 'autocast("cuda"), which is off without --gpu-budget-redirect-cuda'
+RULES = 3
 _UNMOVED = "a model that was never moved to the GPU is budgeted as if it were there"
 _MIXED = "a host tensor met one on the GPU, and is counted there; a real GPU may refuse that"
-_RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
 class PredictedBackend(DispatchBackend):
-    """With `may_name_it`, the test has `profiler.device` at hand."""
+    """It runs where `redirect.standing_in` is in force."""
 
-    def __init__(self, card: Card, may_name_it: bool = True) -> None:
+    def __init__(self, card: Card) -> None:
         super().__init__()
         self.card = card
-        self._may_name_it = may_name_it
         self._tracked_s = 0.0
         self._installed_at: float | None = None
 
     def _begin(self, holdings: Sequence[Holding]) -> dict[str, int]:
         self._tracer = tracer = Tracer(self.card, self.census)
-        self._mark, self._retries = tracer.allocator.watermark(), 0
+        self._retries = 0
         self._composites = Composites(self.card, tracer.would_run_there)
-        self._placer = Placer(tracer, self._may_name_it)
+        self._placer = Placer(tracer)
         self._placer.before = self._before_function
         # What was left on the host, or added by earlier tests, counts once this test uses it there.
         held = [(h.name, block) for h in holdings for block in h.blocks if MARKS.has(block.owner)]
@@ -55,7 +53,6 @@ class PredictedBackend(DispatchBackend):
             before = tracer.allocator.allocated
             tracer.put([(block.owner, block.size_bytes)])
             sizes[name] = sizes.get(name, 0) + tracer.allocator.allocated - before
-            self._placer.saw_it_named()
         blocks = (block for holding in holdings for block in holding.blocks)
         tracer.other_devices |= {block.device.type for block in blocks} - {"cpu"}
         Tracer.current = tracer
@@ -71,33 +68,21 @@ class PredictedBackend(DispatchBackend):
         self._hooks.callback(self._leave)
         self._hooks.enter_context(self._composites.installed())
         self._hooks.enter_context(placing(self._placer))
-        if not Placer.redirects:
-            self._watch_calls_for_cuda()
         super()._install()
 
-    def _watch_calls_for_cuda(self) -> None:
-        """Portable code makes these unconditionally, as they do nothing without a GPU."""
-        tracer, start = self._tracer, torch.autocast.__init__
-
-        @wraps(start)  # torch.compile reads its signature.
-        def start_autocast(it: Any, device_type: Any, *args: Any, **kwargs: Any) -> None:
-            if device_type == "cuda" and kwargs.get("enabled", args[1] if args[1:] else True):
-                tracer.not_derived.add(_CUDA_AUTOCAST)
-            start(it, device_type, *args, **kwargs)
-
-        self._hooks.enter_context(patched(torch.autocast, "__init__", start_autocast))
-        for module in (torch.cuda, torch.cuda.memory):
-            empty = patched(module, "empty_cache", lambda: tracer.settle().empty_cache())
-            self._hooks.enter_context(empty)
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        with super().pause():
+            is_paused = self._installed_at is None
+            # One of its own, so that no earlier test bears on these steps' times.
+            with placing(Placer(MARKS) if is_paused else self._placer):
+                yield
 
     def _leave(self) -> None:
         self._tracked_s = self.overhead_s()
-        if Placer.redirects:  # The code may still ask where its tensors are.
-            MARKS.put(self._tracer.memory())
+        MARKS.put(self._tracer.memory())  # The code may still ask where its tensors are.
 
-    def _before_function(self, func: Any) -> None:
-        if func in _RNNS:
-            self._tracer.not_derived.add(kernels.RNNS)
+    def _before_function(self) -> None:
         # Installing the lists takes milliseconds, which most tests can be spared.
         if not self._casts_as_cuda and torch.is_autocast_enabled("cpu"):
             self._casts_as_cuda = True
@@ -112,22 +97,23 @@ class PredictedBackend(DispatchBackend):
     def _see_buffer(self, buffer: torch.Tensor) -> None:
         self._tracer.not_derived.add(kernels.COMPILED)
         with torch._C.DisableTorchFunction():
-            self._tracer.put(memory_of(buffer))
+            self._tracer.put(memory_of(buffer), is_inferred=self._tracer.assumes_the_model)
 
     def _see_resized(self, storage: torch.UntypedStorage) -> None:
         if self._tracer.has(storage):
-            self._tracer.put([(storage, storage.nbytes())])
+            self._tracer.put([(storage, storage.nbytes())], not self._tracer.was_given(storage))
+
+    @property
+    def restarts(self) -> int:
+        return self._tracer.restarts
 
     def peaks(self) -> Peaks:
         self._tracer.settle()
-        return Peaks(self._mark.allocated, self._mark.reserved)
+        return Peaks(self._tracer.mark.allocated, self._tracer.mark.reserved)
 
     def reset_peaks(self) -> None:
-        allocator = self._tracer.settle()
-        allocator.reset(self._mark)
-        self._tracer.least_bytes = self._tracer.most_bytes = allocator.allocated
-        self.census.reset_peak()
-        self._retries = allocator.retries
+        self._tracer.reset_peaks()
+        self._retries = self._tracer.allocator.retries
 
     def live_bytes(self) -> int:
         return self._tracer.settle().allocated
@@ -165,16 +151,14 @@ class PredictedBackend(DispatchBackend):
                 error_range=None if tracer.not_derived or not allocated else ERROR_RANGE,
                 rules=RULES,
                 assumed=self._assumed(),
-                below_bytes=self._mark.allocated - tracer.least_bytes,
+                below_bytes=tracer.mark.allocated - tracer.least_bytes,
                 above_bytes=max(0, tracer.most_bytes - (allocated or 0)),
             ),
         )
 
     def _assumed(self) -> tuple[str, ...]:
-        """Without redirection, the CPU may be meant as the device, so none of this is odd."""
         lines = {_UNMOVED: self._tracer.unmoved_model, _MIXED: self._tracer.mixed}
-        found = (f"{what}, at {line}" for what, line in lines.items() if line)
-        return tuple(found) if Placer.redirects else ()
+        return tuple(f"{what}, at {line}" for what, line in lines.items() if line)
 
     def overhead_s(self) -> float:
         """All of the time: other kernels run than in a plain step."""

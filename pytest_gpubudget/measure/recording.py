@@ -68,6 +68,7 @@ class Recording:
         self._sections: dict[str, Running] = defaultdict(Running)
         self._snapshots: dict[str, Snapshot] = {}
         self._peaks = Peaks()
+        self._restarts = 0 if host is None else backend.restarts
         self._others_peaks = [Peaks()] * len(backend.others)
         self._peak_step: int | None = None
         self._last_rise = 0
@@ -160,6 +161,8 @@ class Recording:
             self._host_bytes = max(self._host_bytes or 0, self._host.peak_bytes())
 
     def _read_device(self, step: int | None) -> None:
+        if self._restarts != self._backend.restarts:
+            self._restarts, self._peaks = self._backend.restarts, Peaks()
         old, new = self._peaks, self._backend.peaks()
         before, after = old.peak_allocated_bytes or 0, new.peak_allocated_bytes or 0
         if after > before:

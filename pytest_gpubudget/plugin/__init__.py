@@ -7,18 +7,21 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
+from _pytest.config import ConftestImportFailure
 
 from pytest_gpubudget.plugin import marker, options
 
 if TYPE_CHECKING:
     import torch
 
+    from pytest_gpubudget.plugin.redirection import Redirection
     from pytest_gpubudget.profiler import Profiler
 
 #: What a measured test hands to its report, as plain builtins so that it can cross xdist.
 RECORD = pytest.StashKey[dict[str, Any]]()
 
 _OBSERVER = "gpubudget-observer"
+_PLAIN = "gpubudget-plain"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,24 +29,40 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     marker.add_ini_to(parser)
 
 
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, object, object]:
     if "PYTEST_XDIST_WORKER" in os.environ and options.leaves_the_card_open(early_config):
         from pytest_gpubudget.spreading import spread
 
         spread()
-    _redirect_if_asked(early_config)
+    redirection = _redirect(early_config)
+    try:
+        return (yield)
+    except ConftestImportFailure as error:
+        if redirection is None:
+            raise
+        redirection.load_conftests_plainly(error)
+        return []
 
 
-def _redirect_if_asked(config: pytest.Config) -> None:
-    if options.value_of(config, "gpubudget_redirect"):
-        from pytest_gpubudget.plugin.stand_ins import Redirect
+def _redirect(config: pytest.Config) -> Redirection | None:
+    is_wanted = options.asks_to_measure(config) or options.value_of(config, "gpubudget_redirect")
+    if not is_wanted or options.PLAIN_VARIABLE in os.environ:
+        return None
+    from pytest_gpubudget.plugin import redirection
 
-        Redirect.start(config)
+    if not config.pluginmanager.has_plugin(redirection.NAME):
+        config.pluginmanager.register(redirection.Redirection(config), redirection.NAME)
+    return redirection.of(config)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
-    if "GPUBUDGET_WORKER" in os.environ:
+    if os.environ.pop(options.PLAIN_VARIABLE, None):
+        from pytest_gpubudget.plugin.plain import PlainWorker
+
+        config.pluginmanager.register(PlainWorker(config), _PLAIN)
+    elif "GPUBUDGET_WORKER" in os.environ:
         from pytest_gpubudget.plugin.worker import Worker
 
         config.pluginmanager.register(Worker(config), _OBSERVER)
@@ -61,8 +80,10 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
-    _redirect_if_asked(config)  # In case a conftest file has loaded this plugin.
     plugins, option = config.pluginmanager, config.option
+    if plugins.has_plugin(_PLAIN):
+        return
+    redirection = _redirect(config)  # In case a conftest file has loaded this plugin.
     if plugins.has_plugin(_OBSERVER):  # A worker, which reports to the pytest that started it.
         return
     options.validate(config)
@@ -76,6 +97,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_gpubudget.plugin.judge import Judge
 
         plugins.register(Judge(config), _OBSERVER)
+        if redirection is not None and not redirection.is_for_all:
+            from pytest_gpubudget.plugin.bystanders import Bystanders
+
+            plugins.register(Bystanders(config, redirection))
     if option.gpubudget_prune:
         from pytest_gpubudget.plugin.prune import Inventory
 
@@ -95,7 +120,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if RECORD in item.stash:  # From an earlier attempt of a test that is rerun.
         del item.stash[RECORD]
     if (marker.is_marked(item) or marker.uses_profiler(item)) and marker.settings_for(item).fake:
-        from pytest_gpubudget.plugin.stand_ins import Fakes
+        from pytest_gpubudget.plugin.fakes import Fakes
 
         Fakes.prepare(item)
 
@@ -139,14 +164,14 @@ class _Reminder:
 @pytest.fixture(scope="session")
 def gpubudget_device(pytestconfig: pytest.Config) -> torch.device:
     """The torch.device that budgets are measured on, for models that tests share."""
-    from pytest_gpubudget.predict.placement import for_the_user
+    from pytest_gpubudget.predict.redirect import as_shown
 
     observer = pytestconfig.pluginmanager.get_plugin(_OBSERVER)
-    return for_the_user(observer.get_device() if observer else options.device(pytestconfig))
+    return as_shown(observer.get_device() if observer else options.device(pytestconfig))
 
 
 @pytest.fixture
-def profiler(request: pytest.FixtureRequest, gpubudget_device: torch.device) -> Profiler:
+def profiler(request: pytest.FixtureRequest) -> Profiler:
     """Runs training under measurement: profiler(step), profiler.steps(loader), .measure(name)."""
     from pytest_gpubudget.profiler import Profiler
 
@@ -159,5 +184,5 @@ def profiler(request: pytest.FixtureRequest, gpubudget_device: torch.device) -> 
         raise pytest.skip.Exception(reason, _use_item_location=True)
 
     is_fake = marker.settings_for(request.node).fake
-    device = "cpu" if is_fake else gpubudget_device
+    device = "cpu" if is_fake else request.getfixturevalue("gpubudget_device")
     return Profiler(device, unmeasured=skip, spawner=options.spawner(request.config))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 import traceback
 from collections.abc import Generator, Mapping, Sequence
@@ -21,7 +20,7 @@ from pytest_gpubudget.gate import common, revision, stored
 from pytest_gpubudget.gate.common import Judgement, Trial
 from pytest_gpubudget.gate.explaining import explain
 from pytest_gpubudget.model import Check, Measurement
-from pytest_gpubudget.plugin import RECORD, marker, options
+from pytest_gpubudget.plugin import RECORD, launching, marker, options, redirection
 from pytest_gpubudget.plugin.health import Health
 from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.progress import Progress
@@ -29,7 +28,6 @@ from pytest_gpubudget.plugin.sharing import Sharing
 from pytest_gpubudget.report import junit
 from pytest_gpubudget.report.document import build_record
 from pytest_gpubudget.report.text import one_line
-from pytest_gpubudget.runs.pool import Launch
 from pytest_gpubudget.runs.reruns import Request, Reruns
 from pytest_gpubudget.runs.sides import Sides
 from pytest_gpubudget.settings import Settings
@@ -47,7 +45,7 @@ class Judge(Observer):
         super().__init__(config)
         self._config = config
         self._progress = Progress(config)
-        self._launch = _launch(config)
+        self._launch = launching.of(config)
         self._revision = options.revision(config)
         self._timeout_s = options.timeout_s(config)
         from_controller = getattr(config, "workerinput", {})
@@ -141,6 +139,7 @@ class Judge(Observer):
         environment: Mapping[str, Any],
     ) -> None:
         judgement.warnings += self.holdings.warnings
+        judgement.warnings += redirection.of(self._config).warnings_for(item)
         predictions = filter(None, (m.memory.prediction for m in judgement.measurements))
         judgement.warnings += dict.fromkeys(note for each in predictions for note in each.assumed)
         if (used := max((len(m.memory.devices) for m in judgement.measurements), default=0)) > (
@@ -257,14 +256,3 @@ class Judge(Observer):
             if check.verdict in failing
         ]
         return fitted(messages) or None
-
-
-def _launch(config: pytest.Config) -> Launch:
-    """Taken before any test has run, so that none of their changes reach a worker."""
-    args = [str(arg) for arg in config.invocation_params.args]
-    if config.pluginmanager.has_plugin("_cov"):
-        args.insert(0, "--no-cov")
-    dropped = ("PYTEST_XDIST", "COV_CORE", "COVERAGE_PROCESS")
-    environ = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
-    path = [os.path.abspath(entry) for entry in sys.path]
-    return Launch(args, config.invocation_params.dir, config.rootpath, environ, path)

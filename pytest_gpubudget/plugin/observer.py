@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpubudget.plugin import marker, options
+from pytest_gpubudget.plugin import marker, options, redirection
 from pytest_gpubudget.plugin.holdings import Holdings
 
 if TYPE_CHECKING:
@@ -32,8 +32,6 @@ class Observer(ABC):
         # Of the test that is running.
         self.meter: Meter | None = None
         self.profiler: Profiler | None = None
-        #: `fake` of each test that has a card to predict for.
-        self._predicted: set[bool] = set()
 
     @abstractmethod
     def get_device(self) -> torch.device:
@@ -49,6 +47,9 @@ class Observer(ABC):
     def profiler_for(self, item: pytest.Item) -> Profiler:
         from pytest_gpubudget.profiler import Profiler
 
+        if not marker.uses_profiler(item):  # It was asked for while the test ran.
+            views = redirection.of(item.config)
+            views.show(views.card_for(item, is_measured=True))
         self.meter = self.meter or self.new_meter(item, has_profiler=True)
         device = "cpu" if self.meter.settings.fake else self.get_device()
         spawner = replace(options.spawner(item.config), hold_cards=self.hold_cards)
@@ -62,8 +63,7 @@ class Observer(ABC):
         from pytest_gpubudget.measure.backend import backend_for, resolve_device
 
         device = resolve_device("cpu") if settings.fake else self.get_device()
-        may_name_it = "gpubudget_device" in getattr(item, "fixturenames", ())
-        return backend_for(device, settings.gpu, may_name_it)
+        return backend_for(device, settings.gpu)
 
     def meter_for(
         self,
@@ -97,39 +97,12 @@ class Observer(ABC):
         backend = CpuBackend(instrumented=self.get_device())  # It follows operators on any device.
         return Meter(backend, settings=settings, known=request.known, holdings=holdings)
 
-    def follows_fixtures(self) -> bool:
-        """Whether a prediction may need to know what the fixtures put on the device."""
-        if not self._predicted or "torch" not in sys.modules:
-            return False
-        return True in self._predicted or self.get_device().type == "cpu"
-
-    @pytest.hookimpl(specname="pytest_collection_finish")
-    def pytest_collection_finish_for_prediction(self, session: pytest.Session) -> None:
-        for item in session.items:
-            if marker.is_marked(item) or marker.uses_profiler(item):
-                with suppress(pytest.fail.Exception):  # The test's own set-up reports it.
-                    settings = marker.settings_for(item)
-                    self._predicted |= {settings.fake} if settings.gpu else set()
-
     @pytest.hookimpl(specname="pytest_collection_finish")
     def pytest_collection_finish_for_the_gpu(self) -> None:
         if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
             from pytest_gpubudget.measure.earlier import note_imported
 
             note_imported()
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
-        """Any test may be the first to need a shared fixture, so all are followed."""
-        if not self.follows_fixtures():
-            return (yield)
-        from pytest_gpubudget.predict.placement import Placer, placing
-        from pytest_gpubudget.predict.places import MARKS
-        from pytest_gpubudget.predict.tracer import Tracer
-
-        is_traced = Tracer.current is not None and fixturedef.scope == "function"
-        with nullcontext() if is_traced else placing(Placer(MARKS, may_name_it=True)):
-            return (yield)
 
     # Innermost, so that other plugins' work around the test is not measured.
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from pytest_gpubudget.ranks.spawner import Spawner
     from pytest_gpubudget.runs.revision import Revision
 
+#: Set for a worker that is to ignore the options that measure.
+PLAIN_VARIABLE = "GPUBUDGET_PLAIN"
+
 
 def add_to(parser: pytest.Parser) -> None:
     add = parser.getgroup("gpubudget", "GPU memory budgets and timing baselines").addoption
@@ -63,7 +66,8 @@ def add_to(parser: pytest.Parser) -> None:
         "--gpu-budget-redirect-cuda",
         action="store_true",
         dest="gpubudget_redirect",
-        help="Without a GPU, code that names CUDA runs on the predicted device.",
+        help="Without a GPU, every test finds the predicted one: also tests that are not "
+        "measured, and in a run that measures nothing.",
     )
     add(
         "--gpu-budget-level",
@@ -232,8 +236,7 @@ def leaves_the_card_open(config: pytest.Config) -> bool:
 def spawner(config: pytest.Config) -> Spawner:
     from pytest_gpubudget.ranks.spawner import Spawner
 
-    redirect = config.pluginmanager.get_plugin("gpubudget-redirect")
-    return Spawner(timeout_s(config), card=redirect.card if redirect else None)
+    return Spawner(timeout_s(config))
 
 
 def on_github(config: pytest.Config) -> bool:

@@ -28,8 +28,11 @@ def wants_a_gpu(item: pytest.Item, report: pytest.TestReport) -> bool:
     """Whether a test was skipped for want of a GPU, by its reason or by its condition."""
     if hasattr(report, "wasxfail") or item.config.option.gpubudget_redirect:
         return False
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
-        return False
+    if "torch" in sys.modules:
+        from pytest_gpubudget.predict import presence
+
+        if presence.is_shown() or sys.modules["torch"].cuda.is_available():
+            return False
     text = reason_of(report).replace("--gpu-budget", "")
     if any(mark.args and mark.args[0] for mark in item.iter_markers("skipif")):
         with suppress(OSError, TypeError, AttributeError):

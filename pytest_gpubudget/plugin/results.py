@@ -48,6 +48,7 @@ class Results:
         self._order: dict[str, int] = {}
         self._store = Store(options.baselines(config))
         self._contents: Contents | None = None
+        self._run_plainly: set[str] = set()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -62,6 +63,8 @@ class Results:
         self._order = self._order or {nodeid: index for index, nodeid in enumerate(ids)}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "gpubudget_plain"):
+            self._run_plainly.add(report.nodeid)
         record = getattr(report, "gpubudget", None)
         # Nothing tells whether a test that crashed in its set-up has a budget.
         if record is None and report.nodeid not in self._tests and str(report.when) != _CRASH:
@@ -89,6 +92,11 @@ class Results:
         )
         if option.gpubudget_update:
             self._update()
+        if self._run_plainly:
+            self._notes.append(
+                f"{counted(len(self._run_plainly), 'test')} without a budget did not pass beside "
+                "the predicted GPU, and got the outcome of a run in a plain pytest"
+            )
         candidates = self._propose()
         for name, path in self._reports:
             try:

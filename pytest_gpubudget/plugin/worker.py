@@ -6,7 +6,7 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -39,35 +39,34 @@ _OVERRIDES = {
     "htmlpath": None,
     "cacheclear": False,
     "maxfail": 0,
-    "pyargs": False,
 }
+
+
+def connect(config: pytest.Config) -> tuple[dict[str, Any], Server]:
+    """The plan that this process was started with, and the line to the pytest that started it."""
+    setup = json.loads(os.environ.pop(WORKER_VARIABLE))
+    folder = Path(setup["folder"])
+    plan = json.loads((folder / "plan.json").read_text())
+    checkouts = [Path(plan["revision"]["checkout"]).parent] if plan["revision"] else []
+    # pytest empties its base folder on first use, and the session's is in use.
+    vars(config.option).update(_OVERRIDES, basetemp=str(folder / "tmp"))
+    return plan, Server(setup["pipes"], [folder, *checkouts])
 
 
 class Worker(Observer):
     def __init__(self, config: pytest.Config) -> None:
         super().__init__(config)
-        setup = json.loads(os.environ.pop(WORKER_VARIABLE))
-        folder = Path(setup["folder"])
-        self._plan = json.loads((folder / "plan.json").read_text())
-        revision = self._plan["revision"]
-        checkouts = [Path(revision["checkout"]).parent] if revision else []
-        self._server = Server(setup["pipes"], [folder, *checkouts])
+        self._plan, self._server = connect(config)
         self._request: Request | None = None
         self._measured: dict[str, Measurement] = {}
         self._reports: list[pytest.TestReport] = []
         self._not_collected: dict[str, str] = {}
-        # pytest empties its base folder on first use, and the session's is in use.
-        vars(config.option).update(_OVERRIDES, basetemp=str(folder / "tmp"))
-        config.args = self._plan["modules"]
+        config.args, config.option.pyargs = self._plan["modules"], False
 
     def get_device(self) -> torch.device:
         from pytest_gpubudget.measure.backend import resolve_device
 
         return resolve_device(self._plan["device"])
-
-    def follows_fixtures(self) -> bool:
-        is_measuring = self._request is not None and self._request.purpose == "memory"
-        return is_measuring and super().follows_fixtures()
 
     def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
         assert self._request is not None

@@ -14,7 +14,7 @@ from torch._prims_common import suggest_memory_format
 
 from pytest_gpubudget.cards import Card
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import attention, inference, recurrent
+from pytest_gpubudget.predict import attention, inference, recurrent, rnn_layers
 from pytest_gpubudget.predict.host import on_copies
 from pytest_gpubudget.predict.kernels import indexing, norms
 from pytest_gpubudget.predict.operators import (
@@ -116,7 +116,7 @@ def _decomposition(name: str) -> Any:
 @cache
 def _define_rms_norm() -> torch.library.Library:
     """Twins of CUDA's operators. A CPU kernel for those would change runs that predict nothing."""
-    library = torch.library.Library("gpubudget", "DEF")
+    library = torch.library.Library("gpubudget", "FRAGMENT")
     for name in ("_fused_rms_norm", "_fused_rms_norm_backward"):
         library.define(str(find(name)._schema).removeprefix("aten::"))
         library.impl(name, partial(on_copies, _decomposition(name)), "CompositeExplicitAutograd")
@@ -167,6 +167,7 @@ _RECIPES: dict[str, Recipe] = {
     "batch_norm": _batch_norm,
     "lstm_cell": partial(recurrent.cell, "lstm"),
     "gru_cell": partial(recurrent.cell, "gru"),
+    **{name: partial(rnn_layers.layers, name) for name in rnn_layers.OVERLOADS},
 }
 
 

@@ -9,19 +9,17 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from pytest_gpubudget import frames
+from pytest_gpubudget import cards, frames
 from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict import tuning
+from pytest_gpubudget.predict import presence, tuning
 from pytest_gpubudget.predict.allocator import Allocator, Watermark
 from pytest_gpubudget.predict.placement import Placer, check_card
 from pytest_gpubudget.predict.tracer import STREAM, Tracer
-from pytest_gpubudget.ranks import launched
 
 __tracebackhide__ = True
 
@@ -133,8 +131,10 @@ def _release_workspaces() -> None:
         Tracer.current.release_workspaces()
 
 
-def _card(default: Card) -> Card:
-    return Tracer.current.card if Tracer.current else default
+def _card() -> Card:
+    if Tracer.current is not None:
+        return Tracer.current.card
+    return presence.shown_card() or cards.find(cards.DEFAULT)
 
 
 def _properties(card: Card) -> SimpleNamespace:
@@ -160,8 +160,7 @@ def _properties(card: Card) -> SimpleNamespace:
     )
 
 
-def _functions(default: Card) -> dict[str, Callable[..., Any]]:
-    card = partial(_card, default)
+def _functions() -> dict[str, Callable[..., Any]]:
     sync_debug_mode = [0]
 
     def set_sync_debug_mode(debug_mode: int | str) -> None:
@@ -169,8 +168,8 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         sync_debug_mode[0] = names.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
 
     def free_and_total() -> tuple[int, int]:
-        total = card().memory_bytes
-        return max(0, total - card().context_bytes - _allocator().reserved), total
+        total = _card().memory_bytes
+        return max(0, total - _card().context_bytes - _allocator().reserved), total
 
     readings: dict[str, Callable[[], object]] = {
         **dict.fromkeys(("init", "ipc_collect", "set_rng_state", "set_rng_state_all"), type(None)),
@@ -187,8 +186,8 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         "current_stream": lambda: _Stream(stream_id=STREAM.number),
         "default_stream": lambda: _Stream(stream_id=0),
         "empty_cache": lambda: _allocator().empty_cache(),
-        "get_device_capability": lambda: card().capability,
-        "get_device_name": lambda: _properties(card()).name,
+        "get_device_capability": lambda: _card().capability,
+        "get_device_name": lambda: _properties(_card()).name,
         "get_rng_state": torch.get_rng_state,
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "initial_seed": torch.initial_seed,
@@ -199,7 +198,7 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         "memory_allocated": lambda: _allocator().allocated,
         "memory_reserved": lambda: _allocator().reserved,
         "memory_stats": _statistics,
-        "memory_summary": lambda: f"Predicted for {card().name}: {_statistics()}",
+        "memory_summary": lambda: f"Predicted for {_card().name}: {_statistics()}",
         "synchronize": _synchronize,
     }
     return {name: _whatever_it_is_given(read) for name, read in readings.items()} | {
@@ -208,7 +207,7 @@ def _functions(default: Card) -> dict[str, Callable[..., Any]]:
         "device": _Device,
         "set_device": _use,
         "is_bf16_supported": lambda including_emulation=True: (
-            including_emulation or card().capability >= (8, 0)
+            including_emulation or _card().capability >= (8, 0)
         ),
         "set_sync_debug_mode": set_sync_debug_mode,
         "stream": lambda stream: stream or nullcontext(),
@@ -237,20 +236,16 @@ def _outside_torch(stand_in: Callable[..., Any], truth: Callable[..., Any]) -> C
     return either
 
 
-def replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
+def replacements() -> Iterator[tuple[Any, str, Any]]:
     """Each is an owner, a name, and what to put there."""
     cuda: Any = torch.cuda
     accelerator = getattr(torch, "accelerator", None)
-    _, cards = launched.local_place() or (0, 1)
-    for name, function in _functions(default).items():
+    for name, function in _functions().items():
         modules = (cuda, cuda.memory, cuda.random, accelerator)
         yield from ((module, name, function) for module in modules if name in vars(module or int))
     for module, name, answer in (
-        *((module, "is_available", lambda: True) for module in (cuda, accelerator)),
-        *((module, "device_count", lambda: cards) for module in (cuda, accelerator)),
         (cuda, "is_initialized", lambda: True),
-        (cuda, "get_device_properties", lambda: _properties(_card(default))),
-        (accelerator, "current_accelerator", lambda: torch.device("cuda")),
+        (cuda, "get_device_properties", lambda: _properties(_card())),
         (accelerator, "current_device_index", lambda: Placer.cuda.index),
     ):
         if hasattr(module, name):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict.placement import NAMED, cannot_stand_in, check_card
+from pytest_gpubudget.patching import added
+from pytest_gpubudget.predict.placement import ON_THE_CARD, cannot_stand_in, check_card
 from pytest_gpubudget.ranks import launched
 
 __tracebackhide__ = True
@@ -25,7 +25,7 @@ def standing_in() -> Iterator[None]:
     with ExitStack() as stack:
 
         def change(owner: Any, name: str, how: Callable[[Arguments], None]) -> None:
-            stack.enter_context(patched(owner, name, _changing(getattr(owner, name), how)))
+            stack.enter_context(added(owner, name, _changing(getattr(owner, name), how)))
 
         @cache
         def change_sharding() -> None:
@@ -84,4 +84,4 @@ def _mesh_on_the_cpu(arguments: Arguments) -> None:
 
 def _on_the_predicted_device(arguments: Arguments) -> None:
     _without_cards(arguments)
-    arguments["device_id"] = NAMED
+    arguments["device_id"] = ON_THE_CARD

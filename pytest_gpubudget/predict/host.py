@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_gpubudget.modes import pushed
+from pytest_gpubudget.predict import presence
 from pytest_gpubudget.predict.operators import are_ordinary
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -24,7 +27,7 @@ _HEAVY = {
 _MISSING = {"avg_pool3d", "avg_pool3d_backward"}
 
 
-def widening(func: Any) -> Callable[..., Any] | None:
+def _widening(func: Any) -> Callable[..., Any] | None:
     """What to run in place of an operator, to get what CUDA would; None to run it as it is."""
     name = func.name().removeprefix("aten::")
     if name in _HEAVY:
@@ -38,6 +41,46 @@ def widening(func: Any) -> Callable[..., Any] | None:
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return partial(_softmax_backward, func)
     return None
+
+
+_KERNELS: dict[int, tuple[Any, Callable[..., Any]]] = {}
+_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+
+
+def kernel_for(func: Any) -> Callable[..., Any]:
+    if id(func) not in _KERNELS:  # An operator's own hash is slow. The entry keeps its id taken.
+        _KERNELS[id(func)] = func, _widening(func) or func
+    return _KERNELS[id(func)][1]
+
+
+class _Widening(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return kernel_for(func)(*args, **kwargs or {})
+
+
+class Widener:
+    """For calls whose operators are not followed, as in timed steps."""
+
+    def __init__(self) -> None:
+        self._mode = _Widening()  # type: ignore[no-untyped-call]
+        self._saw_halves = False
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_narrow = torch._C._is_any_autocast_enabled() or (self._saw_halves and func in _BACKWARD)
+        if not is_narrow and args and type(args[0]) is Tensor:
+            with torch._C.DisableTorchFunction():
+                is_narrow = args[0].dtype in _HALVES
+        if not is_narrow or not presence.is_shown() or torch._C._len_torch_dispatch_stack():
+            return func(*args, **kwargs)
+        self._saw_halves = True
+        with pushed(self._mode):
+            return func(*args, **kwargs)
 
 
 def on_copies(kernel: Callable[..., Any], *args: Any) -> Any:

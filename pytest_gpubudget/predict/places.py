@@ -28,9 +28,10 @@ class Places(Protocol):
     def was_given(self, owner: object) -> bool:
         """Whether the code put it there, and it is not only budgeted as if it had."""
 
-    def saw_a_model_moved(self) -> None: ...
-
     def put(self, memory: Iterable[Owned]) -> None: ...
+
+    def doubt(self, what: str) -> None:
+        """Names something on the device whose memory is not derived."""
 
 
 class Marks:
@@ -43,12 +44,13 @@ class Marks:
 
     was_given = has
 
-    def saw_a_model_moved(self) -> None:
-        """A measurement learns that from the weights that it finds there."""
-
     def put(self, memory: Iterable[Owned]) -> None:
         for owner, _ in memory:
-            setattr(owner, _MARK, self.order(owner) or next(_ORDER))
+            if not hasattr(owner, _MARK):
+                setattr(owner, _MARK, next(_ORDER))
+
+    def doubt(self, what: str) -> None:
+        """Outside a measurement there is no figure to doubt."""
 
     def order(self, owner: object) -> int:
         """When it was put there; 0 if it never was."""

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import multiprocessing.spawn
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
 
-from pytest_gpubudget import frames
+from pytest_gpubudget import after_import, frames
 from pytest_gpubudget.cards import Card
-from pytest_gpubudget.errors import CannotPredict
-from pytest_gpubudget.patching import added, patched
-from pytest_gpubudget.predict import cuda_module, distributed, triton_kernels
-from pytest_gpubudget.predict.placement import Placer, cannot_stand_in, placing
+from pytest_gpubudget.errors import CannotPredict, NeedsRealGpu
+from pytest_gpubudget.patching import Shared, added, patched
+from pytest_gpubudget.predict import cuda_module, distributed, presence, triton_kernels
+from pytest_gpubudget.predict.intercepting import placing
+from pytest_gpubudget.predict.placement import Placer, cannot_stand_in
 from pytest_gpubudget.predict.places import MARKS
+from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.ranks import launched
 
 __tracebackhide__ = True
@@ -44,8 +47,8 @@ def _on_the_cpu(device: Any) -> Any:
     return "cpu" if str(device).startswith("cuda") else device
 
 
-def _replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
-    yield from cuda_module.replacements(default)
+def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    yield from cuda_module.replacements()
     for name in ("graph", "make_graphed_callables"):
         yield torch.cuda, name, _refusing("a CUDA graph")
     yield torch.cuda.CUDAGraph, "__new__", _refusing("a CUDA graph")
@@ -54,28 +57,35 @@ def _replacements(default: Card) -> Iterator[tuple[Any, str, Any]]:
     yield from _tensor_types()
     yield from _subclasses()
     yield from triton_kernels.replacements()
+    yield from _child_processes()
 
 
 def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
+    """In a test that is told of no GPU, CUDA's turns itself off, as under plain pytest."""
     autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
     is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+
+    def casting_on(device: Any) -> Any:
+        return _on_the_cpu(device) if presence.is_shown() else device
 
     @wraps(autocast)  # torch.compile reads its signature.
     def start_autocast(self: Any, device_type: Any, dtype: Any = None, *a: Any, **k: Any) -> None:
         if device_type == "cuda" and dtype is None:
             dtype = get_dtype("cpu" if is_enabled("cpu") else "cuda")
-        autocast(self, _on_the_cpu(device_type), dtype, *a, **k)
+        autocast(self, casting_on(device_type), dtype, *a, **k)
+        if device_type == "cpu" and _is_for_the_host_alone():
+            self._enabled, self.fast_dtype = is_enabled("cpu"), get_dtype("cpu")
 
     @wraps(scaler)
     def start_scaler(self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
-        scaler(self, _on_the_cpu(device), *args, **kwargs)
+        scaler(self, casting_on(device), *args, **kwargs)
 
     def meant(device_type: str) -> Any:
         """torch.compile saves and restores each device's own state."""
         is_traced = torch.compiler.is_dynamo_compiling()
         if not is_traced and frames.caller((frames.OWN,)).startswith(frames.TORCH + "_"):
             return device_type
-        return _on_the_cpu(device_type)
+        return casting_on(device_type)
 
     def dtype_of(device_type: str = "cuda") -> torch.dtype:
         return get_dtype(meant(device_type) if is_enabled("cpu") else device_type)
@@ -91,6 +101,15 @@ def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.optim.") and "_get_capturable_supported_devices" in vars(module):
             yield module, "_get_capturable_supported_devices", lambda **_: ["cpu", "cuda"]
+
+
+def _is_for_the_host_alone() -> bool:
+    """The code's own autocast("cpu") leaves a model on the card as it is."""
+    if torch.compiler.is_compiling() or (tracer := Tracer.current) is None:
+        return False
+    return not tracer.assumes_the_model and not frames.caller((frames.OWN,)).startswith(
+        frames.TORCH
+    )
 
 
 def _data() -> Iterator[tuple[Any, str, Any]]:
@@ -136,6 +155,17 @@ def _subclasses() -> Iterator[tuple[Any, str, Any]]:
     yield torch.Tensor, "_make_wrapper_subclass", staticmethod(make_on_the_cpu)
 
 
+def _child_processes() -> Iterator[tuple[Any, str, Any]]:
+    """A process that multiprocessing starts afresh may be handed the device."""
+    prepare = multiprocessing.spawn.get_preparation_data
+    start = {"gpubudget": after_import.WhenUnpickled("torch", f"{__name__}:redirect_for_good")}
+    yield multiprocessing.spawn, "get_preparation_data", lambda name: prepare(name) | start
+
+
+def redirect_for_good() -> None:
+    _FOR_GOOD.enter_context(redirecting())
+
+
 @contextmanager
 def _without_downloaded_kernels() -> Iterator[None]:
     """transformers would fetch compiled CUDA code, and has the same layers in torch."""
@@ -146,15 +176,6 @@ def _without_downloaded_kernels() -> Iterator[None]:
     finally:
         if is_ours:
             os.environ.pop(_HUB_KERNELS, None)
-
-
-def _show_dynamo_the_real_functions() -> None:
-    """It makes its tables of torch's functions once, and would keep the stand-ins in them."""
-    from torch._dynamo import trace_rules
-    from torch._dynamo.variables import TorchInGraphFunctionVariable
-
-    trace_rules.get_torch_obj_rule_map()
-    TorchInGraphFunctionVariable._get_handlers()
 
 
 @contextmanager
@@ -170,24 +191,45 @@ def _known_to_torchscript(stand_in: object, original: object) -> Iterator[None]:
 
 
 @contextmanager
-def redirecting(default: Card) -> Iterator[None]:
-    """`default` is the card that code is told of outside a measured test."""
-    _show_dynamo_the_real_functions()
+def _redirected() -> Iterator[None]:
+    presence.show_dynamo_the_real_functions()
     with ExitStack() as stack:
-        for owner, name, value in list(_replacements(default)):
+        for owner, name, value in list(_replacements()):
             stack.enter_context(_known_to_torchscript(value, getattr(owner, name, None)))
             stack.enter_context(added(owner, name, value))
         stack.enter_context(distributed.standing_in())
         stack.enter_context(_without_downloaded_kernels())
         own, _ = launched.local_place() or (0, 1)
         stack.enter_context(patched(Placer, "cuda", torch.device("cuda", own)))
-        stack.enter_context(patched(Placer, "redirects", True))
-        stack.enter_context(placing(Placer(MARKS, may_name_it=True)))
+        stack.enter_context(placing(Placer(MARKS)))
         yield
+
+
+_REDIRECTED: Shared[None] = Shared(_redirected)
+_FOR_GOOD = ExitStack()
+
+
+def redirecting() -> AbstractContextManager[None]:
+    """Code may name CUDA. If it asks for a GPU, it is still told the truth."""
+    return _REDIRECTED.held(None)
+
+
+@contextmanager
+def standing_in(card: Card) -> Iterator[None]:
+    """Code finds this card, and may use it."""
+    with presence.showing(card), redirecting():
+        yield
+
+
+def as_shown(device: torch.device) -> torch.device:
+    """What the user's code calls the device that it is measured on."""
+    return Placer.cuda if device.type == "cpu" and presence.is_shown() else device
 
 
 def explain(error: BaseException) -> str | None:
     """Where an error says that only a real GPU will do: a message with the user's line."""
+    if isinstance(error, NeedsRealGpu):
+        return str(error)
     if isinstance(error, CannotPredict) or not isinstance(error, Exception):
         return None
     said = str(error).strip().partition("\n")[0]
@@ -195,7 +237,7 @@ def explain(error: BaseException) -> str | None:
     if is_users_assertion or not _NEEDS_A_GPU.search(said):
         return None
     return (
-        "--gpu-budget-redirect-cuda cannot stand in for what this needs, such as a CUDA extension, "
+        "A predicted GPU cannot stand in for what this needs, such as a CUDA extension, "
         f"at {frames.users_line(error.__traceback__)}\n"
         f"{type(error).__name__}: {said[:300]}"
     )

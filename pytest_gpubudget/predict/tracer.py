@@ -18,7 +18,7 @@ from pytest_gpubudget.census import Census
 from pytest_gpubudget.patching import patched
 from pytest_gpubudget.predict import autocast, kernels, tuning
 from pytest_gpubudget.predict.allocator import Allocator, Block
-from pytest_gpubudget.predict.host import widening
+from pytest_gpubudget.predict.host import kernel_for
 from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, RELEASE, by_name, tensors_in
 from pytest_gpubudget.predict.placement import CALL
 from pytest_gpubudget.predict.places import MARKS, Owned, memory_of
@@ -35,7 +35,7 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_in
 #: A weight that goes into one of these is being used, not built.
 _LAYERS = {
     *("mm", "addmm", "bmm", "mv", "addmv", "convolution", "embedding", "_embedding_bag"),
-    *("_embedding_bag_forward_only", "mkldnn_rnn_layer", "native_layer_norm", "native_batch_norm"),
+    *("_embedding_bag_forward_only", "_rnn", "native_layer_norm", "native_batch_norm"),
 }
 #: These releases keep one for cuBLASLt. Later ones lend it cuBLAS's.
 _HAS_LT_WORKSPACE, _LT_WORKSPACE_BYTES = (2, 9) <= RELEASE < (2, 13), 2**20
@@ -59,7 +59,7 @@ def _describe(func: Any) -> _Operator:
     is_aten = isinstance(func, torch._ops.OpOverload)
     name = func.overloadpacket.__name__ if is_aten else ""
     operator = _Operator(
-        func, widening(func) or func, name, is_aten and func.is_view, kernels.rule_for(func)
+        func, kernel_for(func), name, is_aten and func.is_view, kernels.rule_for(func)
     )
     return _OPERATORS.setdefault(id(func), operator)
 
@@ -112,8 +112,12 @@ class Tracer:
         #: A result, and the input whose block it takes over if that is gone by then.
         self._undecided: tuple[_Entry, _Entry] | None = None
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        #: Until a model is moved, one that is used without having been moved is on the device.
-        self._saw_a_model_moved = False
+        #: While the test has put nothing on the device, a model that it uses is taken to be there.
+        self.assumes_the_model = True
+        #: How often what was counted so far has turned out to be the host's.
+        self.restarts = 0
+        self.mark = self.allocator.watermark()
+        self._has_own_weights = False
         self._lock = threading.RLock()
 
     def tune(self, settings: tuning.Tuning) -> None:
@@ -128,21 +132,46 @@ class Tracer:
         entry = self._entries.get(id(owner))
         return MARKS.has(owner) or (entry is not None and not entry.is_inferred)
 
-    def saw_a_model_moved(self) -> None:
-        self._saw_a_model_moved = True
+    def doubt(self, what: str) -> None:
+        self.not_derived.add(what)
 
     def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
         with torch._C.DisableTorchFunction():
             if any(self.has(owner) for tensor in tensors for owner, _ in memory_of(tensor)):
                 return True
             is_training = any(tensor.requires_grad for tensor in tensors)
-            return is_training and not self._saw_a_model_moved
+            return is_training and self.assumes_the_model
 
     def put(self, memory: Iterable[Owned], is_inferred: bool = False) -> None:
         with self._lock:
             self.settle()
             for owner, size in memory:
+                if not is_inferred:
+                    self._stop_assuming()
                 self._enter(owner, size, size, is_inferred and not MARKS.has(owner))
+
+    def _stop_assuming(self) -> None:
+        """The test does use the device. So what it ran on the host until now is the host's."""
+        if not self.assumes_the_model or self.mixed is not None:
+            return
+        self.assumes_the_model = False
+        if self.unmoved_model is None:
+            return
+        self.unmoved_model = None
+        while self._entries:
+            self._free(self._entries.popitem()[1].block)
+        self.release_workspaces()
+        self.allocator.synchronize()
+        self.allocator.empty_cache()
+        self.allocator.reset(self.users_mark)
+        self.reset_peaks()
+        self.not_derived.clear()
+        self.restarts += 1
+
+    def reset_peaks(self) -> None:
+        self.settle().reset(self.mark)
+        self.least_bytes = self.most_bytes = self.allocator.allocated
+        self._census.reset_peak()
 
     def memory(self) -> list[Owned]:
         """All that the code has put on the device."""
@@ -206,12 +235,16 @@ class Tracer:
     ) -> bool:
         """Whether the operator runs on the device, where its inputs then have to be."""
         on_device = is_given = False
+        if self.assumes_the_model and (
+            CALL.on_device or any(MARKS.has(owner) for parts in memory for owner, _ in parts)
+        ):
+            self._stop_assuming()
         for tensor, parts in zip(inputs, memory, strict=True):
             is_weight = type(tensor) is torch.nn.Parameter
             for owner, size in parts:
                 if self.has(owner):
                     on_device, entry = True, self._enter(owner, size, size, False)
-                    self._saw_a_model_moved |= is_weight and not entry.is_inferred
+                    self._has_own_weights |= is_weight and not entry.is_inferred
                     is_given = is_given or not entry.is_inferred
                 elif self._uses_unmoved_weight(operator, tensor, owner):
                     on_device, self.unmoved_model = True, self.unmoved_model or frames.users_line()
@@ -228,13 +261,16 @@ class Tracer:
                 is_number = not tensor.dim() and not tensor.requires_grad
                 if not is_number and not any(tensor is index for index in indices):
                     for owner, size in parts:
-                        if is_given and size and self.mixed is None and not self.has(owner):
-                            self.mixed = frames.users_line()
+                        if is_given and size and not self.has(owner):
+                            self.mixed = self.mixed or frames.users_line()
+                            # Only a target, say, was moved. The rest of the model follows it.
+                            is_output = tensor.requires_grad and not tensor.is_leaf
+                            self.assumes_the_model |= is_output and not self._has_own_weights
                         self._enter(owner, size, size, True)
         return on_device
 
     def _uses_unmoved_weight(self, operator: _Operator, tensor: Tensor, owner: object) -> bool:
-        if self._saw_a_model_moved:
+        if not self.assumes_the_model:
             return False
         if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
             self._weights[id(owner)] = owner

@@ -68,7 +68,7 @@ def _run(job: Job, rank: int, folder: Path) -> Ending:
     _let_it_be_started_again()
     with ExitStack() as stack:
         if job.redirected_to is not None:
-            stack.enter_context(redirect.redirecting(job.redirected_to))
+            stack.enter_context(redirect.standing_in(job.redirected_to))
         held: list[object] = []
         meter = job.new_backend and Meter(
             job.new_backend(device),

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from pytest_gpubudget.arguments import check_count, is_number
-from pytest_gpubudget.cards import Card
 from pytest_gpubudget.errors import GpuBudgetError, SettingError
 from pytest_gpubudget.measure.backend import maker_of
 from pytest_gpubudget.measure.cuda import cards_from
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.predict.placement import Placer
+from pytest_gpubudget.predict import presence
 from pytest_gpubudget.ranks import launched, merging
 
 if TYPE_CHECKING:
@@ -39,8 +38,6 @@ class Spawner:
     timeout_s: float | None = None
     #: Waits until that many cards are this test's.
     hold_cards: Callable[[int], None] = lambda count: None
-    #: The card that CUDA is redirected to.
-    card: Card | None = None
     #: What ran on one rank, by function and name, for the scaling of the same on more.
     _alone: dict[tuple[int, str], tuple[object, Measurement]] = field(default_factory=dict)
 
@@ -81,9 +78,9 @@ class Spawner:
     ) -> Spawned:
         from pytest_gpubudget.ranks import shipping, spawning
 
-        on_gpus = profiler.device.type == "cuda" and not Placer.redirects
+        on_gpus = profiler.device.type == "cuda" and not presence.is_shown()
         devices = list(map(str, cards_from(profiler.device, size))) if on_gpus else ["cpu"] * size
-        if Placer.redirects and "nccl" in str(backend).lower():
+        if presence.is_shown() and "nccl" in str(backend).lower():
             backend = "gloo"
         if meter is not None:
             meter.drop_body()
@@ -97,7 +94,7 @@ class Spawner:
             repeats,
             new_backend=maker_of(meter.backend) if meter else None,
             meter=meter.for_a_rank(name) if meter else {},
-            redirected_to=self.card if Placer.redirects else None,
+            redirected_to=presence.shown_card(),
         )
         endings = spawning.run(job)
         parts = [merging.Part(n, devices[n], each.measurements) for n, each in enumerate(endings)]

@@ -18,8 +18,8 @@ from pytest_gpubudget.measure.backend import backend_for
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.tensors import Holding, reachable
 from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.predict.placement import NAMED, Placer, placing
-from pytest_gpubudget.predict.places import MARKS
+from pytest_gpubudget.predict import redirect
+from pytest_gpubudget.predict.placement import ON_THE_CARD
 from pytest_gpubudget.profiler import Profiler
 from pytest_gpubudget.selfcheck.runner import Job, Record, Runner
 from pytest_gpubudget.units import MIB
@@ -91,8 +91,9 @@ def _saved(reading: Reading) -> Record:
 def _predicted(workload: Workload, card: Card) -> dict[str, float | None]:
     token = _PREDICTING.set(card)
     try:
-        with placing(Placer(MARKS, may_name_it=True)):
-            return {each.name: each.measured for each in workload(NAMED) if each.unit == "bytes"}
+        with redirect.standing_in(card):
+            readings = workload(ON_THE_CARD)
+            return {each.name: each.measured for each in readings if each.unit == "bytes"}
     finally:
         _PREDICTING.reset(token)
 

@@ -13,6 +13,10 @@ RECORD_AGAIN = (
     "the baseline is from other rules of prediction, so only a much larger model can fail: "
     "record it again with --update-baselines"
 )
+TIME_AGAIN = (
+    "time is not gated, as its baseline was taken without the predicted GPU: "
+    "record it again with --update-baselines"
+)
 #: Rules decide what is saved and for how long, but hardly how large the model is.
 _MUCH_LARGER = 1.5
 

@@ -24,9 +24,8 @@ from pytest_gpubudget.predict.kernels import (  # noqa: F401
 from pytest_gpubudget.predict.kernels.checked import CHECKED
 from pytest_gpubudget.predict.kernels.plan import RULES, Plan, Rule
 
-__all__ = ["COLLECTIVES", "COMPILED", "RNNS", "Plan", "Rule", "rule_for"]
+__all__ = ["COLLECTIVES", "COMPILED", "Plan", "Rule", "rule_for"]
 
-RNNS = "cuDNN RNNs"
 COLLECTIVES = "NCCL's buffers and streams"
 COMPILED = "torch.compile graphs"
 
@@ -36,7 +35,7 @@ _NEED_NO_CHECK = {
     *("_local_scalar_dense", "is_same_size", "is_set_to", "is_pinned", "record_stream", "set"),
     *("_has_compatible_shallow_copy_type", "_assert_async", "_assert_scalar", "detach"),
     *("_assert_tensor_metadata", "lift_fresh_copy", "_efficientzerotensor", "sym_size"),
-    *("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
+    *("_rnn", "_rnn_backward"),
 }
 
 

@@ -12,7 +12,7 @@ from pytest_gpubudget import Profiler, cards
 from pytest_gpubudget.patching import patched
 from pytest_gpubudget.predict.allocator import Allocator
 from pytest_gpubudget.predict.operators import tensors_in
-from pytest_gpubudget.predict.redirect import redirecting
+from pytest_gpubudget.predict.redirect import standing_in
 from pytest_gpubudget.predict.tracer import Tracer
 
 #: With a wait for the card, these read values that the virtual GPU has not computed.
@@ -131,7 +131,7 @@ def this_side(card="A100"):
     if torch.cuda.is_available():
         yield Measured()
     else:
-        with redirecting(cards.find(card)):
+        with standing_in(cards.find(card)):
             yield Predicted()
 
 
