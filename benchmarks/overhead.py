@@ -22,6 +22,7 @@ from pytest_gpubudget import Profiler, cards, stats
 from pytest_gpubudget.measure.cpu import CpuBackend
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.predicted import PredictedBackend
+from pytest_gpubudget.predict.redirect import standing_in
 
 sys.path.insert(0, str(ROOT / "examples"))
 from trading.bars import synthetic_bars
@@ -88,7 +89,37 @@ def tracking(build, backend, pairs=15):
                     meter.begin_step(recording)
                     times[is_tracked].append(seconds(step))
                     meter.end_step(recording)
-    seen = stats.paired(times[True], times[False])
+    return ratio(times[True], times[False])
+
+
+def predicting(build, on_card, pairs=15):
+    """Predicted steps, and steps that are only redirected, over plain ones, taken in turns."""
+    card, plain = cards.find("A100"), build().step
+    with standing_in(card):
+        step = on_card().step
+
+    def predicted():
+        with standing_in(card), (meter := Meter(PredictedBackend(card))).active():
+            recording = meter.begin("tracked")
+            step()
+            meter.begin_step(recording)
+            return seconds(step)
+
+    def redirected():
+        with standing_in(card):
+            step()
+            return seconds(step)
+
+    times = {predicted: [], redirected: [], lambda: (plain(), seconds(plain))[1]: []}
+    for _ in range(pairs):
+        for take in random.sample(list(times), 3):
+            times[take].append(take())
+    *ours, theirs = times.values()
+    return [ratio(each, theirs) for each in ours]
+
+
+def ratio(ours, theirs):
+    seen = stats.paired(ours, theirs)
     low, high = seen.interval
     return f"{1 + seen.change:.3f} ({1 + low:.3f}–{1 + high:.3f})"
 
@@ -108,8 +139,8 @@ def timed_and_identical(build):
     measured = result.losses, fingerprint(workload)
     workload = build()
     plain = [float(workload.step()) for _ in inside], fingerprint(workload)
-    ratio = sum(result.times_s) / sum(inside[20:])
-    return f"{result.step_ms:.0f} ms", f"{ratio:.4f}", measured == plain
+    share = sum(result.times_s) / sum(inside[20:])
+    return f"{result.step_ms:.0f} ms", f"{share:.4f}", measured == plain
 
 
 def fingerprint(workload):
@@ -123,9 +154,18 @@ def main():
     bars, rows = synthetic_bars(), []
     for name, workload in WORKLOADS.items():
         build = lambda: workload(bars, CPU, 1.0)  # noqa: B023, E731
-        ratios = [tracking(build, b) for b in (CpuBackend(), PredictedBackend(cards.find("A100")))]
+        on_card = partial(workload, bars, torch.device("cuda"), 1.0)
+        ratios = [tracking(build, CpuBackend()), *predicting(build, on_card)]
         rows.append((name, *ratios, *timed_and_identical(build)))
-    headers = ("example", "CPU bytes", "predicting", "step", "timed ÷ own clock", "bit-identical")
+    headers = (
+        "example",
+        "CPU bytes",
+        "predicting",
+        "redirected",
+        "step",
+        "timed ÷ own clock",
+        "bit-identical",
+    )
     print(tabulate(rows, headers, disable_numparse=True))
 
 

@@ -1,12 +1,14 @@
 """Other projects' own tests, each given a bare marker: which of them does measuring break?
 
-Each project's source package is downloaded, and its tests are run plainly, under prediction, and
-with CUDA redirected. It needs `pip install` of those packages' dependencies, which it does not do.
+Each project's source package is downloaded, and its tests are run plainly and with `--gpu-budget`.
+What then fails is run on the virtual GPU, to see whether it fails there in the same words. It needs
+torch's CUDA build and those packages' dependencies, which it does not install.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -16,6 +18,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from tabulate import tabulate
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from virtual_gpu import Machine
 
 #: By requirement, the tests that run: those that need no network and take seconds.
 #: `gradcheck` is left out: following its millions of tiny operators takes minutes.
@@ -40,15 +45,28 @@ PROJECTS = {
         *("tests/test_distributions.py", "tests/test_buffers.py", "tests/test_preprocessing.py"),
         "tests/test_predict.py",
     ],
-}
-MODES = {
-    "plain": [],
-    "predicted": ["--gpu-budget"],
-    "redirected": ["--gpu-budget", "--gpu-budget-redirect-cuda"],
+    "gpytorch==1.15.2": [
+        *("test/priors", "test/distributions", "test/utils/test_quadrature.py"),
+        "test/examples/test_simple_gp_regression.py",
+    ],
+    "pytorch-ignite==0.5.5": [
+        *("tests/ignite/engine/test_create_supervised.py", "-m", "not distributed"),
+        *("tests/ignite/handlers/test_ema_handler.py", "tests/ignite/metrics/test_loss.py"),
+        *("tests/ignite/metrics/test_confusion_matrix.py", "tests/ignite/metrics/test_fbeta.py"),
+        *("tests/ignite/metrics/test_metric.py", "-k", "not distrib"),
+    ],
+    "timm==1.0.32": ["tests/test_layers.py", "tests/test_utils.py"],
 }
 MARKING = """
+import json, os
+
 def pytest_itemcollected(item):
     item.add_marker("gpu_budget")
+    item.user_properties.append(("id", item.nodeid))
+
+def pytest_collection_modifyitems(items):
+    if "ONLY" in os.environ:
+        items[:] = [item for item in items if item.nodeid in json.loads(os.environ["ONLY"])]
 """
 
 
@@ -64,7 +82,7 @@ def unpacked(requirement: str, folder: Path) -> Path:
     return next(path for path in target.iterdir() if path.is_dir())
 
 
-def outcomes(project: Path, tests: list[str], mode: str) -> dict[str, str]:
+def outcomes(project: Path, tests: list[str], mode: str, only: list[str]) -> dict[str, str]:
     """By test: passed, skipped, or the first line of its failure."""
     (project / "marking.py").write_text(MARKING)
     if (project / "tests").is_dir():  # One source package lacks it.
@@ -72,25 +90,34 @@ def outcomes(project: Path, tests: list[str], mode: str) -> dict[str, str]:
     (project / "empty.ini").write_text("[pytest]\n")
     report = project / f"{mode}.xml"
     plugins = ["-p", "pytest_gpubudget.plugin", "-p", "marking", "-p", "pytest_timeout"]
+    plugins += ["-p", "flaky.flaky_pytest_plugin"]  # skorch marks tests with it.
     options = ["-c", "empty.ini", "--timeout=60", f"--junitxml={report}", "--tb=short", "-q"]
     # A marked test that keeps a graph in each step fails by design, and that is no breakage.
     options += ["-o", "gpubudget_leaks=none", "--continue-on-collection-errors"]
     environ = {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONPATH": os.pathsep.join([str(project), str(project / "src")]),
-        "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
     }
+    command = [sys.executable, "-m", "pytest", *plugins, *options, *tests]
+    command += ["--gpu-budget"] if mode == "predicted" else []
+    if mode == "virtual":
+        card = Machine.create(Path(tempfile.mkdtemp(dir=project.parent))).environment()
+        environ |= card | {"PYTHONPATH": environ["PYTHONPATH"] + os.pathsep + card["PYTHONPATH"]}
+    environ |= {"ONLY": json.dumps(only)} if only else {"CUDA_VISIBLE_DEVICES": ""}
     with (project / f"{mode}.log").open("w") as log:
-        command = [sys.executable, "-m", "pytest", *plugins, *options, *MODES[mode], *tests]
         subprocess.run(command, cwd=project, env=os.environ | environ, stdout=log, stderr=log)
     found = {}
     for case in ElementTree.parse(report).iter("testcase"):
         problem = next((e for e in case if e.tag in ("failure", "error", "skipped")), None)
-        outcome = "passed" if problem is None else "skipped" if problem.tag == "skipped" else None
         message = "" if problem is None else problem.get("message", "").partition("\n")[0]
-        found[f"{case.get('classname')}::{case.get('name')}"] = outcome or f"failed: {message}"
+        # A test that is skipped because it cannot be stood in for counts as failed.
+        is_skipped = problem is not None and problem.tag == "skipped" and "stand in" not in message
+        outcome = "passed" if problem is None else "skipped" if is_skipped else None
+        own = case.find("properties/property[@name='id']")
+        name = case.get("name") if own is None else own.get("value")
+        found[name] = outcome or f"failed: {message}"
     return found
 
 
@@ -105,30 +132,29 @@ def main() -> None:
         if arguments.only and requirement.partition("=")[0] not in arguments.only:
             continue
         project = unpacked(requirement, folder)
-        plain, predicted, redirected = (outcomes(project, tests, mode) for mode in MODES)
+        plain, predicted = (outcomes(project, tests, mode, []) for mode in ("plain", "predicted"))
         passing = [test for test, outcome in plain.items() if outcome == "passed"]
         if not passing:
             sys.exit(f"No test of {requirement} passes: see {project / 'plain.log'}")
-        for_gpus = [
-            test
-            for test, outcome in redirected.items()
-            if outcome != "skipped" and plain.get(test, "skipped") == "skipped"
-        ]
+        for_gpus = [test for test in predicted if plain.get(test, "skipped") == "skipped"]
+        for_gpus = [test for test in for_gpus if predicted[test] != "skipped"]
         failed = [
-            [test for test in group if run.get(test, "missing") not in ("passed", "skipped")]
-            for run, group in ((predicted, passing), (redirected, passing), (redirected, for_gpus))
+            test
+            for test in (*passing, *for_gpus)
+            if predicted.get(test, "skipped") not in ("passed", "skipped")
         ]
-        labels = ("predicted", "redirected", "GPU only")
-        for label, run, names in zip(
-            labels, (predicted, redirected, redirected), failed, strict=True
-        ):
-            for test in names:
-                print(f"{label}: {test}: {run.get(test, 'missing')[:200]}", flush=True)
-        broken, broken_too, lacking = map(len, failed)
-        rows.append([requirement, len(passing), broken, broken_too, len(for_gpus), lacking])
+        virtual = outcomes(project, tests, "virtual", failed) if failed else {}
+        anywhere = [test for test in failed if virtual.get(test, "")[:50] == predicted[test][:50]]
+        for test in failed:
+            print(f"{'also on a GPU' if test in anywhere else 'ours'}: {test}", end=": ")
+            print(predicted[test][:200], flush=True)
+        rows.append([requirement])
+        for group in map(set, (passing, for_gpus)):
+            ours = group & set(failed) - set(anywhere)
+            rows[-1] += [len(group), len(group & set(anywhere)), len(ours)]
     rows.append(["all", *map(sum, list(zip(*rows, strict=True))[1:])])
-    headers = ["project", "pass", "broken", "broken, redirected", "GPU only", "of those, fail"]
-    print(tabulate(rows, headers))
+    failures = ["fail on a GPU too", "fail only here"]
+    print(tabulate(rows, ["project", "pass plainly", *failures, "GPU only", *failures]))
 
 
 if __name__ == "__main__":

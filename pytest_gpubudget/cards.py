@@ -22,8 +22,9 @@ class Card:
     multiprocessors: int = 108
     #: The CUDA context lies outside the allocator. Its size is assumed, not derived.
     context_bytes: int = 400 * MIB
-    #: Level 2. Code may ask for it, but no prediction depends on it.
+    #: The level 2 cache and the memory's bandwidth. Code may choose its kernels by them.
     cache_bytes: int = 6 * MIB
+    gb_per_s: int = 900
 
     @property
     def threads_per_multiprocessor(self) -> int:
@@ -34,28 +35,28 @@ class Card:
 
 #: With the gigabytes that each is sold with. A name without them means the first that matches.
 _KNOWN = (
-    (Card("T4", 15095 * MIB, (7, 5), 40, cache_bytes=4 * MIB), 16),
+    (Card("T4", 15095 * MIB, (7, 5), 40, cache_bytes=4 * MIB, gb_per_s=320), 16),
     (Card("V100-16GB", 16144 * MIB, (7, 0), 80), 16),
     (Card("V100-32GB", 32494 * MIB, (7, 0), 80), 32),
-    (Card("A10", 22592 * MIB, (8, 6), 72), 24),
-    (Card("A10G", 22516 * MIB, (8, 6), 80), 24),
-    (Card("A40", 45404 * MIB, (8, 6), 84), 48),
-    (Card("A6000", 48670 * MIB, (8, 6), 84), 48),
-    (Card("L4", 22478 * MIB, (8, 9), 58, cache_bytes=48 * MIB), 24),
-    (Card("L40S", 45455 * MIB, (8, 9), 142, cache_bytes=96 * MIB), 48),
-    (Card("A100-40GB", 40326 * MIB, (8, 0), 108, cache_bytes=40 * MIB), 40),
-    (Card("A100-80GB", 81038 * MIB, (8, 0), 108, cache_bytes=40 * MIB), 80),
-    (Card("H100", 81008 * MIB, (9, 0), 132, cache_bytes=50 * MIB), 80),
-    (Card("H100 PCIe", 81008 * MIB, (9, 0), 114, cache_bytes=50 * MIB), 80),
-    (Card("H100 NVL", 95330 * MIB, (9, 0), 132, cache_bytes=50 * MIB), 94),
-    (Card("H200", 143156 * MIB, (9, 0), 132, cache_bytes=50 * MIB), 141),
-    (Card("B200", 182630 * MIB, (10, 0), 148, cache_bytes=126 * MIB), 180),
-    (Card("RTX 3050 Ti", 3902 * MIB, (8, 6), 20, cache_bytes=2 * MIB), 4),
-    (Card("RTX 3060", 12042 * MIB, (8, 6), 28, cache_bytes=3 * MIB), 12),
-    (Card("RTX 3090", 24252 * MIB, (8, 6), 82), 24),
-    (Card("RTX 4080", 16077 * MIB, (8, 9), 76, cache_bytes=64 * MIB), 16),
-    (Card("RTX 4090", 24210 * MIB, (8, 9), 128, cache_bytes=72 * MIB), 24),
-    (Card("RTX 5090", 32117 * MIB, (12, 0), 170, cache_bytes=96 * MIB), 32),
+    (Card("A10", 22592 * MIB, (8, 6), 72, gb_per_s=600), 24),
+    (Card("A10G", 22516 * MIB, (8, 6), 80, gb_per_s=600), 24),
+    (Card("A40", 45404 * MIB, (8, 6), 84, gb_per_s=696), 48),
+    (Card("A6000", 48670 * MIB, (8, 6), 84, gb_per_s=768), 48),
+    (Card("L4", 22478 * MIB, (8, 9), 58, cache_bytes=48 * MIB, gb_per_s=300), 24),
+    (Card("L40S", 45455 * MIB, (8, 9), 142, cache_bytes=96 * MIB, gb_per_s=864), 48),
+    (Card("A100-40GB", 40326 * MIB, (8, 0), 108, cache_bytes=40 * MIB, gb_per_s=1555), 40),
+    (Card("A100-80GB", 81038 * MIB, (8, 0), 108, cache_bytes=40 * MIB, gb_per_s=2039), 80),
+    (Card("H100", 81008 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=3350), 80),
+    (Card("H100 PCIe", 81008 * MIB, (9, 0), 114, cache_bytes=50 * MIB, gb_per_s=2000), 80),
+    (Card("H100 NVL", 95330 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=3900), 94),
+    (Card("H200", 143156 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=4800), 141),
+    (Card("B200", 182630 * MIB, (10, 0), 148, cache_bytes=126 * MIB, gb_per_s=8000), 180),
+    (Card("RTX 3050 Ti", 3902 * MIB, (8, 6), 20, cache_bytes=2 * MIB, gb_per_s=192), 4),
+    (Card("RTX 3060", 12042 * MIB, (8, 6), 28, cache_bytes=3 * MIB, gb_per_s=360), 12),
+    (Card("RTX 3090", 24252 * MIB, (8, 6), 82, gb_per_s=936), 24),
+    (Card("RTX 4080", 16077 * MIB, (8, 9), 76, cache_bytes=64 * MIB, gb_per_s=717), 16),
+    (Card("RTX 4090", 24210 * MIB, (8, 9), 128, cache_bytes=72 * MIB, gb_per_s=1008), 24),
+    (Card("RTX 5090", 32117 * MIB, (12, 0), 170, cache_bytes=96 * MIB, gb_per_s=1792), 32),
 )
 DEFAULT = "A100"
 

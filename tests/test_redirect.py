@@ -100,6 +100,11 @@ IDIOMS = [
     "assert x.type('torch.LongTensor').type() == 'torch.LongTensor'",
     "assert torch._C._nn._parse_to('cuda')[0] == torch.device('cuda')",
     "assert torch.cuda.get_device_properties(0).L2_cache_size == 40 * 2**20",
+    "p = torch.cuda.get_device_properties(0); "
+    "assert 2 * p.memory_clock_rate * 1e3 * p.memory_bus_width / 8 == 1555e9",
+    "assert torch.tensor([0, 2, 2]).cuda().histc(3, 0, 2).tolist() == [1, 0, 2]",
+    "x = torch.ones(1, 1, 4, 4, device='cuda').half(); "
+    "assert nn.functional.interpolate(x, 2, mode='bilinear', antialias=True).sum() == 4",
     "torch.cuda.set_sync_debug_mode('warn'); assert torch.cuda.get_sync_debug_mode() == 1",
     "x = torch.ones(2, 2).cuda(); x @ x; del x; torch._C._cuda_clearCublasWorkspaces(); "
     "assert torch.cuda.memory_allocated() == 0",
@@ -149,6 +154,22 @@ def test_weights_that_are_offloaded_take_turns_on_the_card(predicting):
                 weight.to("cuda")
     """)
     assert predicting.check().tests["test_it"].peak == 12
+
+
+def test_what_a_subclass_does_inside_an_operator_counts(predicting):
+    predicting.write("""
+        class Packed(torch.Tensor):
+            def __new__(cls, codes):
+                return cls._make_wrapper_subclass(cls, codes.shape, device=codes.device)
+            def __init__(self, codes): self.codes = codes
+            def __tensor_flatten__(self): return ["codes"], None
+            @classmethod
+            def __torch_dispatch__(cls, func, types, args, kwargs=None):
+                return func(args[0].codes.float())
+
+        def test_it(profiler): Packed(mib(4, profiler.device)).sum()
+    """)
+    assert predicting.check().tests["test_it"].peak == pytest.approx(4 + 16, abs=0.01)
 
 
 def test_a_triton_kernel_is_interpreted(predicting):

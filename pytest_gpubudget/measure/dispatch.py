@@ -58,6 +58,8 @@ class _Mode(TorchDispatchMode):
         backend = _Mode.backend
         if backend is None:
             return func(*args, **kwargs)
+        if types and backend.looks_inside(types):
+            return NotImplemented  # The subclass goes first, and its own operators come here.
         parts = backend.parts_of(func)
         if parts is not None and all(kind in PLAIN for kind in types) and are_ordinary(args):
             with pushed(self):
@@ -148,6 +150,10 @@ class DispatchBackend(ABC):
             torch.cuda.synchronize(self.device)
         self.kernel_s = clock.now() - began
         return result
+
+    def looks_inside(self, types: Sequence[type]) -> bool:
+        """Whether an operator on these kinds of tensor is followed through what they do for it."""
+        return False
 
     def parts_of(self, func: Any) -> Callable[..., Any] | None:
         """How to run an operator so that the operators it is made of are seen."""

@@ -15,7 +15,7 @@ from pytest_gpubudget.measure.dispatch import DispatchBackend, on_other_devices
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.model import Memory, Peaks, Prediction
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import autocast, kernels
+from pytest_gpubudget.predict import autocast, fake, kernels
 from pytest_gpubudget.predict.composites import Composites
 from pytest_gpubudget.predict.intercepting import placing
 from pytest_gpubudget.predict.placement import Placer
@@ -27,6 +27,7 @@ from pytest_gpubudget.predict.tracer import Tracer
 ERROR_RANGE = (-0.001, 0.001)
 #: Goes up in each release that predicts another peak for any code.
 RULES = 3
+_TORCHS_OWN = ("torch.distributed.", "torch.nested.", "torch._subclasses.")
 _UNMOVED = "a model that was never moved to the GPU is budgeted as if it were there"
 _MIXED = "a host tensor met one on the GPU, and is counted there; a real GPU may refuse that"
 
@@ -87,6 +88,13 @@ class PredictedBackend(DispatchBackend):
         if not self._casts_as_cuda and torch.is_autocast_enabled("cpu"):
             self._casts_as_cuda = True
             self._hooks.enter_context(autocast.as_on_cuda())
+
+    def looks_inside(self, types: Sequence[type]) -> bool:
+        """Those that wrap plain tensors, but for torch's own, which also run on fake tensors."""
+        wrappers = [kind for kind in types if hasattr(kind, "__tensor_flatten__")]
+        if all(kind.__module__.startswith(_TORCHS_OWN) for kind in wrappers):
+            return False
+        return not fake.stands_in_for_compiled_code()  # Which would fuse what they do.
 
     def parts_of(self, func: Any) -> Callable[..., Any] | None:
         return self._composites.parts_of(func) or super().parts_of(func)

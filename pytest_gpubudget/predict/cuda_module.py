@@ -148,6 +148,13 @@ def _properties(card: Card) -> SimpleNamespace:
         max_threads_per_multi_processor=card.threads_per_multiprocessor,
         warp_size=32,
         L2_cache_size=card.cache_bytes,
+        # Nominal, but together they give the card's bandwidth, at two transfers a clock.
+        memory_bus_width=4000,
+        memory_clock_rate=1000 * card.gb_per_s,
+        clock_rate=1_500_000,
+        pci_domain_id=0,
+        pci_bus_id=Placer.cuda.index + 1,
+        pci_device_id=0,
         regs_per_multiprocessor=2**16,
         max_threads_per_block=1024,
         shared_memory_per_block=48 * 1024,

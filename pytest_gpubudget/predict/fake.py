@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import mmap
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -248,6 +249,12 @@ def _eagerly() -> Iterator[None]:
     stance = getattr(torch.compiler, "set_stance", None)
     with stance("force_eager") if stance else nullcontext():
         yield
+
+
+def stands_in_for_compiled_code() -> bool:
+    """Whether the caller runs eagerly only because its tensors have no data."""
+    stack = traceback.walk_stack(sys._getframe()) if NoData.current is not None else ()
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in stack)
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -21,10 +21,15 @@ _HALVES = (torch.float16, torch.bfloat16)
 #: In 16 bits, these are tens of times slower on a CPU that lacks the instructions.
 _HEAVY = {
     *("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv"),
-    *("convolution", "convolution_backward"),
+    *("convolution", "convolution_backward", "_grouped_mm"),
 }
 #: Only CUDA has these in 16 bits.
-_MISSING = {"avg_pool3d", "avg_pool3d_backward"}
+_MISSING = {
+    *("avg_pool3d", "avg_pool3d_backward", "multi_margin_loss", "multi_margin_loss_backward"),
+    *("_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward", "round.decimals"),
+    *("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward", "polygamma"),
+    *("multilabel_margin_loss_forward", "multilabel_margin_loss_backward"),
+}
 
 
 def _widening(func: Any) -> Callable[..., Any] | None:
@@ -34,6 +39,10 @@ def _widening(func: Any) -> Callable[..., Any] | None:
         return partial(_if_it_computes, func)
     if name in _MISSING:
         return partial(_in_float32, func)
+    if name in ("mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype"):
+        return partial(_product_in, func.overloadpacket.default)
+    if name == "histc":
+        return partial(_histogram, func)
     if name in ("native_group_norm", "native_group_norm_backward", "max_unpool2d"):
         return partial(on_copies, func)
     if name in ("_softmax", "_log_softmax"):
@@ -44,6 +53,7 @@ def _widening(func: Any) -> Callable[..., Any] | None:
 
 
 _KERNELS: dict[int, tuple[Any, Callable[..., Any]]] = {}
+_HISTOGRAMS = {torch.histc, Tensor.histc}
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
@@ -76,9 +86,10 @@ class Widener:
         if not is_narrow and args and type(args[0]) is Tensor:
             with torch._C.DisableTorchFunction():
                 is_narrow = args[0].dtype in _HALVES
-        if not is_narrow or not presence.is_shown() or torch._C._len_torch_dispatch_stack():
+        is_narrow = is_narrow and presence.is_shown() and not torch._C._len_torch_dispatch_stack()
+        if not (is_narrow or func in _HISTOGRAMS):
             return func(*args, **kwargs)
-        self._saw_halves = True
+        self._saw_halves |= is_narrow
         with pushed(self._mode):
             return func(*args, **kwargs)
 
@@ -96,14 +107,31 @@ def _if_it_computes(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _in_float32(func: Any, *args: Any, **kwargs: Any) -> Any:
-    dtype, tensors = args[0].dtype, [arg for arg in args if isinstance(arg, Tensor)]
+    tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
+    dtype = tensors[0].dtype if tensors else torch.float32
     is_uniform = all(tensor.dtype is dtype and tensor.is_cpu for tensor in tensors)
     if dtype not in _HALVES or not is_uniform or not are_ordinary(tensors):
         return func(*args, **kwargs)
-    result = func(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+    result = func(*(_converted(arg, torch.float32) for arg in args), **kwargs)
     if isinstance(result, Tensor):
         return result.to(dtype)
-    return tuple(None if part is None else part.to(dtype) for part in result)
+    return tuple(_converted(part, dtype) for part in result)
+
+
+def _converted(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _product_in(product: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only CUDA's products take the result's dtype, which is their last argument."""
+    return product(*(operand.float() for operand in args[:-1]), **kwargs).to(args[-1])
+
+
+def _histogram(func: Any, source: Tensor, *args: Any) -> Any:
+    """Only CUDA's counts whole numbers, as a mixture of experts does with its choices."""
+    if source.is_floating_point():
+        return func(source, *args)
+    return func(source.double(), *args).to(source.dtype)
 
 
 def _softmax(func: Any, source: Tensor, dim: int, widens: bool) -> Any:
