@@ -19,6 +19,7 @@ from harness import ROOT
 from tabulate import tabulate
 
 from pytest_gpubudget import Profiler, cards, stats
+from pytest_gpubudget.measure import heap
 from pytest_gpubudget.measure.cpu import CpuBackend
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.predicted import PredictedBackend
@@ -113,7 +114,8 @@ def predicting(build, on_card, pairs=15):
     times = {predicted: [], redirected: [], lambda: (plain(), seconds(plain))[1]: []}
     for _ in range(pairs):
         for take in random.sample(list(times), 3):
-            times[take].append(take())
+            with heap.retaining():  # As in any measured step.
+                times[take].append(take())
     *ours, theirs = times.values()
     return [ratio(each, theirs) for each in ours]
 

@@ -92,8 +92,7 @@ def outcomes(project: Path, tests: list[str], mode: str, only: list[str]) -> dic
     plugins = ["-p", "pytest_gpubudget.plugin", "-p", "marking", "-p", "pytest_timeout"]
     plugins += ["-p", "flaky.flaky_pytest_plugin"]  # skorch marks tests with it.
     options = ["-c", "empty.ini", "--timeout=60", f"--junitxml={report}", "--tb=short", "-q"]
-    # A marked test that keeps a graph in each step fails by design, and that is no breakage.
-    options += ["-o", "gpubudget_leaks=none", "--continue-on-collection-errors"]
+    options.append("--continue-on-collection-errors")
     environ = {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONPATH": os.pathsep.join([str(project), str(project / "src")]),

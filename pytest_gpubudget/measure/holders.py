@@ -13,7 +13,7 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 
 class Holder(NamedTuple):
     text: str
-    #: A deque or a cache with a limit, which will level off.
+    #: A deque or a cache with a limit, which will level off; or what only a test has.
     is_bounded: bool = False
     is_cycle: bool = False
 
@@ -38,9 +38,16 @@ def holder_of(path: list[Any]) -> Holder:
             return Holder(f"the global {parent.get('__name__')}.{_key_of(path[-2], parent)}")
         if isinstance(parent, types.CellType):
             return _variable(path)
+        if _is_a_mocks(parent):
+            return Holder("a mock's record of its calls", is_bounded=True)
         if not isinstance(parent, _CONTAINERS):
             return _attribute(path)
     return _local(path)
+
+
+def _is_a_mocks(thing: object) -> bool:
+    """It is the test's own spy, and no part of the training."""
+    return any(kind.__module__ in ("unittest.mock", "mock.mock") for kind in type(thing).__mro__)
 
 
 def _parents(thing: object, path: list[Any]) -> list[Any]:

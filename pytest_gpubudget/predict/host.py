@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_gpubudget.modes import pushed
 from pytest_gpubudget.predict import presence
-from pytest_gpubudget.predict.operators import are_ordinary
+from pytest_gpubudget.predict.operators import are_ordinary, tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
 #: In 16 bits, these are tens of times slower on a CPU that lacks the instructions.
@@ -41,6 +41,8 @@ def _widening(func: Any) -> Callable[..., Any] | None:
         return partial(_in_float32, func)
     if name in ("mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype"):
         return partial(_product_in, func.overloadpacket.default)
+    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+        return partial(_attention, func)
     if name == "histc":
         return partial(_histogram, func)
     if name in ("native_group_norm", "native_group_norm_backward", "max_unpool2d"):
@@ -65,13 +67,18 @@ def kernel_for(func: Any) -> Callable[..., Any]:
 
 class _Widening(TorchDispatchMode):
     supports_higher_order_operators = True
+    #: If so, the backward pass needs it too.
+    was_needed = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return kernel_for(func)(*args, **kwargs or {})
+        kernel = kernel_for(func)
+        if kernel is not func:
+            self.was_needed |= any(tensor.dtype in _HALVES for tensor in tensors_in(args))
+        return kernel(*args, **kwargs or {})
 
 
 class Widener:
@@ -79,17 +86,17 @@ class Widener:
 
     def __init__(self) -> None:
         self._mode = _Widening()  # type: ignore[no-untyped-call]
-        self._saw_halves = False
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_narrow = torch._C._is_any_autocast_enabled() or (self._saw_halves and func in _BACKWARD)
+        is_narrow = torch._C._is_any_autocast_enabled() or (
+            self._mode.was_needed and func in _BACKWARD
+        )
         if not is_narrow and args and type(args[0]) is Tensor:
             with torch._C.DisableTorchFunction():
                 is_narrow = args[0].dtype in _HALVES
         is_narrow = is_narrow and presence.is_shown() and not torch._C._len_torch_dispatch_stack()
         if not (is_narrow or func in _HISTOGRAMS):
             return func(*args, **kwargs)
-        self._saw_halves |= is_narrow
         with pushed(self._mode):
             return func(*args, **kwargs)
 
@@ -112,14 +119,23 @@ def _in_float32(func: Any, *args: Any, **kwargs: Any) -> Any:
     is_uniform = all(tensor.dtype is dtype and tensor.is_cpu for tensor in tensors)
     if dtype not in _HALVES or not is_uniform or not are_ordinary(tensors):
         return func(*args, **kwargs)
-    result = func(*(_converted(arg, torch.float32) for arg in args), **kwargs)
+    result = func(*(converted(arg, torch.float32) for arg in args), **kwargs)
     if isinstance(result, Tensor):
         return result.to(dtype)
-    return tuple(_converted(part, dtype) for part in result)
+    return tuple(converted(part, dtype) for part in result)
 
 
-def _converted(value: Any, dtype: torch.dtype) -> Any:
+def converted(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its statistics, which have three dimensions, are float32 in any case."""
+    if (dtype := args[0].dtype) not in _HALVES or torch._C._len_torch_dispatch_stack():
+        return func(*args, **kwargs)
+    kwargs = {name: converted(value, torch.float32) for name, value in kwargs.items()}
+    results = func(*(converted(arg, torch.float32) for arg in args), **kwargs)
+    return tuple(part.to(dtype) if part.dim() == 4 else part for part in results)
 
 
 def _product_in(product: Any, *args: Any, **kwargs: Any) -> Any:

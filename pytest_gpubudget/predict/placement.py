@@ -165,8 +165,8 @@ class Placer:
         where = Where.DEVICE if named[1] else Where.HOST
         return self._move(where, Tensor.to, (args[0], getattr(torch, named[2]).dtype), {})
 
-    def _lstm(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Few processors have a 16-bit LSTM, so a step that is only timed takes float32's."""
+    def _rnn(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Few processors have 16-bit RNNs, so a step that is only timed takes float32's."""
         is_cast = torch.is_autocast_enabled("cpu")
         if self.places.follows_operators or not presence.is_shown():
             return self._run(None, func, args, kwargs)
@@ -174,12 +174,13 @@ class Placer:
         if dtype.itemsize > 2:
             return self._run(None, func, args, kwargs)
 
-        def in_float32(*args: Any) -> Any:
-            wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
-            with torch._C._DisableAutocast():
-                return tuple(result.to(dtype) for result in func(*wide, **kwargs))
-
-        return self._run(None, in_float32, args, {})
+        with torch._C._DisableAutocast():
+            wide = tree_map_only(Tensor, partial(host.converted, dtype=torch.float32), args)
+            results = tuple(result.to(dtype) for result in func(*wide, **kwargs))
+        if self.has(args[0]):
+            with torch._C.DisableTorchFunction():
+                self.places.put(owned for result in results for owned in memory_of(result))
+        return results
 
     def _index(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Indices in a Python list are copied to the card, where backward keeps them."""
@@ -265,7 +266,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.cpu: Placer._cpu,
     Tensor.cuda: Placer._cuda,
     Tensor.type: Placer._type,
-    torch.lstm: Placer._lstm,
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), Placer._rnn),
     Tensor.__getitem__: Placer._index,
     **dict.fromkeys((torch.isclose, Tensor.isclose, torch.unravel_index), Placer._inexact),
     **dict.fromkeys((torch.native_batch_norm, torch.native_group_norm), Placer._inexact),
