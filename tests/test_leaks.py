@@ -50,23 +50,7 @@ def write(suite, cases, form="call", marker='leaks="any"'):
     tests = (
         f"def extra_{n}(t, loss, output, n):\n    {code}\n"
         f"@pytest.mark.gpu_budget(mb=100, growth=None, work=None, {marker})\n"
-        f"def test_losses_that_only_a_mock_holds_are_no_leak(predicting):
-    predicting.write("""
-        from unittest import mock
-        @pytest.mark.gpu_budget
-        @pytest.mark.parametrize("spy", [mock.MagicMock(), mock.Mock().logger.log, [].append])
-        def test_it(spy):
-            model = nn.Linear(2, 1).cuda()
-            optimizer = torch.optim.SGD(model.parameters())
-            for _ in range(10):
-                spy({"loss": model(torch.ones(2).cuda()).sum()})
-                optimizer.step()
-    """)
-    verdicts = [test.verdicts["leak"] for test in predicting.check().tests.values()]
-    assert verdicts == ["pass", "pass", "fail"]
-
-
-def test_{n}(profiler):\n"
+        f"def test_{n}(profiler):\n"
         f"    step = build(profiler.device, extra_{n})\n    {FORMS[form]}\n"
         for n, code in enumerate(cases)
     )
@@ -219,3 +203,19 @@ def test_noise_is_hardly_ever_a_rise():
     chance = random.Random(0)
     found = [trend.rise([(n, chance.random()) for n in range(20)]) for _ in range(2000)]
     assert found.count(None) >= 1994
+
+
+def test_losses_that_only_a_mock_holds_are_no_leak(predicting):
+    predicting.write("""
+        from unittest import mock
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize("spy", [mock.MagicMock(), mock.Mock().logger.log, [].append])
+        def test_it(spy):
+            model = nn.Linear(2, 1).cuda()
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(10):
+                spy({"loss": model(torch.ones(2).cuda()).sum()})
+                optimizer.step()
+    """)
+    verdicts = [test.verdicts["leak"] for test in predicting.check().tests.values()]
+    assert verdicts == ["pass", "pass", "fail"]
