@@ -27,9 +27,8 @@ CHECKED = ROOT / "pytest_gpubudget/predict/kernels/checked.py"
 A100 = {"capability": (8, 0), "multiprocessors": 108, "kernel_us": 0}
 LACKING = re.compile("cusolver|cufft|cusparse|magma", re.IGNORECASE)
 TOLERANCE = 0.01
-#: Wrong in a use that is small or rare, which is no reason to name them in every result.
+#: The function is named where it is called, so its operators are not to blame.
 EXCUSED = {
-    "__getitem__",  # Indices from a list stay on the card until backward.
     "native_group_norm",  # With gradients for its statistics.
     "nn.functional.multi_head_attention_forward",  # With gradients for its weights.
 }

@@ -326,3 +326,5 @@ class Check:
     detectable: float | None = None
     #: For a failure: the line that it names first, as in `model.py:41`.
     line: str | None = None
+    #: For an inconclusive one: noise is the reason, so another run may tell.
+    is_noise: bool = False

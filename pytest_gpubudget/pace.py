@@ -15,6 +15,8 @@ THREADED = ("products", "memory")
 PRODUCT_SHAPE = (128, 384)
 MEMORY_ELEMENTS = 2**19
 
+#: What a run has that took no reference step, as one beside a revision.
+_NOT_TAKEN = {"python": 1.0}
 #: A step feels a change of pace a little less than the reference does: to this power.
 FOLLOWED = 0.95
 #: No neighbour slows torch this many times more than Python: the rest is torch's own doing.
@@ -53,6 +55,8 @@ def pace(
     now: Mapping[str, float], then: Mapping[str, float], weights: Mapping[str, float]
 ) -> float:
     """How many times as long the work takes now. A part that is missing moves as Python does."""
+    if _NOT_TAKEN in (now, then):
+        return 1.0
     python = now["python"] / then["python"]
     total = 0.0
     for part, weight in weights.items():

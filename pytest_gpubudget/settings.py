@@ -14,6 +14,8 @@ from pytest_gpubudget.model import Metric
 from pytest_gpubudget.units import MIB, Margin
 
 DEFAULT_GROWTH = Margin(share=0.02, size_bytes=MIB)
+#: No card has a TiB, and a MiB in bytes is that many MiB.
+_BYTES_BY_MISTAKE = 2**40
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Settings:
     rerun: bool = False
     #: The card to predict for without a GPU; None judges plain CPU tensor bytes.
     gpu: Card | None = None
+    #: The user chose the card, so a test has to fit it.
+    must_fit: bool = False
     fake: bool = False
     leaks: Literal["new", "any"] | None = "new"
     #: The most samples in the series of memory, and the steps in one until it is full.
@@ -58,6 +62,16 @@ def _positive_or_none(parse: Parser) -> Parser:
         return parsed
 
     return parse_checked
+
+
+def _ceiling(value: object) -> int:
+    size, text = units.parse_size(value), str(value).strip()
+    if size >= _BYTES_BY_MISTAKE and (not isinstance(value, str) or text[-1].isdigit()):
+        raise SettingError(
+            f"a plain number is in MiB, and {text} looks like bytes: write "
+            f'"{units.format_size(size / MIB)}", or give the unit if you mean it'
+        )
+    return size
 
 
 def _growth(value: object) -> Margin | None:
@@ -108,10 +122,10 @@ def _card(value: object, own: Sequence[Card] = ()) -> Card | None:
 
 
 _KEYWORDS: dict[str, tuple[str, Parser]] = {
-    "mb": ("budget_bytes", _positive_or_none(units.parse_size)),
+    "mb": ("budget_bytes", _positive_or_none(_ceiling)),
     "tolerance": ("tolerance", units.parse_margin),
     "metric": ("metric", _metric),
-    "host_mb": ("host_bytes", _positive_or_none(units.parse_size)),
+    "host_mb": ("host_bytes", _positive_or_none(_ceiling)),
     "step_ms": ("step_s", _positive_or_none(units.parse_duration)),
     "slowdown": ("slowdown", _positive_or_none(units.parse_share)),
     "growth": ("growth", _growth),
@@ -136,6 +150,7 @@ def parse_keywords(
             name, parse = _KEYWORDS[keyword]
             try:
                 fields[name] = _card(value, own_cards) if keyword == "gpu" else parse(value)
+                fields |= {"must_fit": True} if keyword == "gpu" else {}
             except ValueError as error:
                 raise SettingError(f"{keyword}: {error}") from None
         else:

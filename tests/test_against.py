@@ -129,7 +129,7 @@ def test_tests_that_are_new_broken_or_hang_on_the_other_side(repo):
     repo.write(body.format("file", "pass"), "test_new.py")
     files = ("test_it.py", "test_import.py", "test_new.py::test_file")
     result = repo.run(AGAINST, "--gpu-budget-strict", "--gpu-budget-timeout=8", *files)
-    assert result.ret == 0
+    result.assert_outcomes(passed=3, failed=3)
     expected = {
         "test_fails": ("inconclusive", "ZeroDivisionError"),
         "test_hangs": ("inconclusive", "hung, and was stopped after 8 s"),
@@ -142,6 +142,29 @@ def test_tests_that_are_new_broken_or_hang_on_the_other_side(repo):
         check = result.tests[name].by_kind["time"]
         assert check["verdict"] == verdict and words in check["message"]
     assert repo.leftovers() == []
+
+
+def test_an_installed_copy_of_a_project_in_a_monorepo(repo, tmp_path_factory):
+    site = tmp_path_factory.mktemp("venv") / "site-packages"
+    for folder in (site, repo.path / "ml/src"):
+        (folder / "mine").mkdir(parents=True)
+        (folder / "mine/__init__.py").write_text("SIZE = 1")
+    (repo.path / "ml/setup.py").touch()
+    repo.write("import mine\n@pytest.mark.gpu_budget\ndef test_it(): mib(mine.SIZE)")
+    commit()
+    check = repo.run(AGAINST, fresh=True, PYTHONPATH=site).tests["test_it"].checks[-1]
+    assert check["verdict"] == "inconclusive" and "from an installed copy" in check["message"]
+
+
+def test_its_report_can_be_compared_with_any_other(repo, gpubudget):
+    repo.write("def test_it(profiler, spend): profiler(lambda: (mib(1), spend(5)))")
+    commit()
+    repo.run(AGAINST)
+    (repo.path / "report.json").rename("against.json")
+    repo.check()
+    for pair in (("against.json", "report.json"), ("report.json", "against.json")):
+        status, text = gpubudget("compare", *pair)
+        assert status == 0 and "matches" in text and "+0.0% at the same pace" in text
 
 
 def test_a_revision_that_cannot_be_found(repo, tmp_path_factory, monkeypatch):

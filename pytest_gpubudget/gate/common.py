@@ -82,9 +82,8 @@ class Trial:
         elif settings.slowdown is not None and not settings.rerun:
             self.judgement.not_checked.append("time is shown but not gated, as rerun is off")
         for measurement in measurements:
-            self.judgement.add(
-                memory.check_budget(measurement, settings), memory.check_host(measurement, settings)
-            )
+            checks = (memory.check_budget, memory.check_fit, memory.check_host)
+            self.judgement.add(*(check(measurement, settings) for check in checks))
 
     def check_ceiling(self, applies: bool) -> None:
         ceiling_s = self.settings.step_s

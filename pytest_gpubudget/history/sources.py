@@ -78,8 +78,9 @@ class History:
             return
         first = self._first_times.setdefault(key, times)
         moved = pace.moved_parts(first, times.threads, times.torch, times.reference_version)
-        then = {part: ms for part, ms in first.reference_ms.items() if part not in moved}
-        its_pace = pace.pace(times.reference_ms, then, first.weights) ** pace.FOLLOWED
+        then = {part: ms / 1e3 for part, ms in first.reference_ms.items() if part not in moved}
+        now = {part: ms / 1e3 for part, ms in times.reference_ms.items()}
+        its_pace = pace.pace(now, then, first.weights) ** pace.FOLLOWED
         busy = (
             times.busy if times.busy is not None else float(key.environment.startswith(_CPU_KEYS))
         )

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from pytest_gpubudget import nodes
 from pytest_gpubudget.details import Communication
 from pytest_gpubudget.measure import clock
 from pytest_gpubudget.measure.card_queue import event_on, is_capturing
@@ -149,7 +150,7 @@ class Collectives:
             self._release_buckets()
         self._backward, result = backward, run()
         # Holding any other work would keep tensors alive that its caller is done with.
-        node = type(torch._C._current_autograd_node()).__name__
+        node = type(nodes.running()).__name__
         if backward != -1 and node in ("AccumulateGrad", "NoneType") and (work := _work(result)):
             self._reducing.append(work)
         return result

@@ -19,6 +19,7 @@ from pytest_gpubudget.census import Census, Line, Origin
 from pytest_gpubudget.details import LEAKING_HOST_BYTES, Leak, Sample
 from pytest_gpubudget.measure.holders import Holder, holder_of
 from pytest_gpubudget.measure.origins import owners_of
+from pytest_gpubudget.nodes import MOST as DEEPEST
 
 #: The host's heap is not exact. Growth is noticed from this much a step.
 _LEAST_HOST_BYTES = LEAKING_HOST_BYTES // 4
@@ -126,11 +127,12 @@ class LeakFinder:
         seen: set[Any] = set()
         nodes = 0
         for root in roots:
-            stack, samples = [root.grad_fn], reached[self._kind(root)]
+            stack, samples = [(root.grad_fn, 0)], reached[self._kind(root)]
             while stack:
-                if (node := stack.pop()) is not None and node not in seen:
+                node, depth = stack.pop()
+                if node is not None and node not in seen and depth < DEEPEST:
                     seen.add(node)
-                    stack += [earlier for earlier, _ in node.next_functions]
+                    stack += [(earlier, depth + 1) for earlier, _ in node.next_functions]
                     if bounds[0] <= (number := node._sequence_nr()) < bounds[-1]:
                         samples.add(bisect_right(bounds, number))
                         nodes += 1

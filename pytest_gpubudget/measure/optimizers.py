@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import gc
+import weakref
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.optim.optimizer import (
@@ -48,3 +51,36 @@ def after_each_step(callback: Callable[[], None]) -> Iterator[None]:
 
     with around_each_step(before, after):
         yield
+
+
+class Accumulation:
+    """The optimizers that have not stepped, while gradients go on being added up for them."""
+
+    def __init__(self, stepped: Container[int]) -> None:
+        self._stepped = stepped
+        kinds = _with_subclasses(Optimizer)
+        found = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+        self._waiting: dict[weakref.ref[Optimizer], Any] = {
+            weakref.ref(each): None for each in found if id(each) not in stepped
+        }
+
+    def goes_on(self) -> bool:
+        """To be asked after each call. One that no call adds to is left out from then on."""
+        waiting: dict[weakref.ref[Optimizer], Any] = {}
+        for reference, before in self._waiting.items():
+            optimizer = reference()
+            if optimizer is not None and id(optimizer) not in self._stepped:
+                now = _gradients(optimizer)
+                waiting |= {reference: now} if now and now != before else {}
+        self._waiting = waiting
+        return bool(waiting)
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+
+
+def _gradients(optimizer: Optimizer) -> Any:
+    weights = [w for group in vars(optimizer).get("param_groups", ()) for w in group["params"]]
+    with torch._C.DisableTorchFunction():
+        return [(w.grad._cdata, w.grad._version) for w in weights if w.grad is not None]

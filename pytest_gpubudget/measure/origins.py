@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_gpubudget import nodes
 from pytest_gpubudget.census import Census, Line, Origin, Place
 from pytest_gpubudget.details import Category
 from pytest_gpubudget.frames import is_users
@@ -62,7 +63,7 @@ class Origins:
         phase = self.phase()
         sources = self._origins(tensors_in(args))
         made = self._origins(tensors_in((result,)), describes=False)
-        node = torch._C._current_autograd_node() if phase == "backward" else None
+        node = nodes.running() if phase == "backward" else None
         # In backward, it is a checkpoint that records a graph.
         records = torch.is_grad_enabled() and any(t.requires_grad for t, _ in sources)
         self._in_closure = self._in_optimizer and node is None and (records or self._in_closure)
@@ -119,7 +120,7 @@ class Origins:
 
     def line_behind_backward(self) -> Line | None:
         """In backward: the user's line that caused the operator which was seen last."""
-        if (node := torch._C._current_autograd_node()) is None:
+        if (node := nodes.running()) is None:
             return self._latest.line if self.phase() == "backward" else None
         return self._places.get(node._sequence_nr(), self._latest).line
 

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from pytest_gpubudget.measure.meter import Meter
+from pytest_gpubudget.measure.optimizers import Accumulation
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.sampling import BLOCK, MIN_STEPS, is_enough
 
 DEFAULT_WARMUP = 3
 #: Calls that are tracked for memory and counters.
 WINDOW = 20
+#: The most calls for which an optimizer's first step is waited, and those that follow it.
+_ACCUMULATING, _AFTERWARDS = 512, 2
 #: Ranks have to make the same number of calls, so theirs cannot depend on the clock.
 RANK_STEPS = 60
 
@@ -29,6 +32,19 @@ class Repeater:
         self._recording = recording
         self._call = call
         self._times_s = recording.times_s
+        self._accumulation: Accumulation | None = None
+        self._asked = self._tracked_until = 0
+
+    def _awaits_an_optimizer(self) -> bool:
+        """With accumulated gradients, the optimizer's state comes late."""
+        count = self._recording.count
+        if not self._meter.tracks or count >= _ACCUMULATING:
+            return False
+        self._accumulation = self._accumulation or Accumulation(self._recording.parameters)
+        if count > self._asked and self._accumulation.goes_on():
+            self._tracked_until = count + 1 + _AFTERWARDS * bool(self._asked)
+        self._asked = count
+        return count < self._tracked_until
 
     def until_stable(self, warmup: int) -> None:
         meter, recording = self._meter, self._recording
@@ -36,10 +52,12 @@ class Repeater:
         if meter.settings.fake:  # There is nothing to time.
             while recording.count < window and (recording.is_rising or recording.count < warmup):
                 self._step()
+            while self._awaits_an_optimizer():
+                self._step()
             return
         recording.warmup = sys.maxsize
         self.take(window)
-        while recording.is_growing:
+        while recording.is_growing or self._awaits_an_optimizer():
             self._step()
         recording.warmup = recording.count + 1  # The first untracked call may differ too.
         with meter.untracked(recording):
@@ -73,6 +91,7 @@ class Repeater:
             or left < MIN_STEPS
             or recording.is_rising
             or recording.is_growing
+            or self._awaits_an_optimizer()
         ):
             self._step()
             left -= 1

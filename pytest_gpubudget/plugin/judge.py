@@ -242,17 +242,24 @@ class Judge(Observer):
         return memory.check_out_of_memory(text, held_bytes, settings)
 
     def _failure(self, checks: list[Check], named: bool) -> str | None:
-        option = self._config.option
-        failing = {"fail": ""}
-        if option.gpubudget_strict and self._revision is None:  # A new test is no omission.
-            failing["no-baseline"] = " (--gpu-budget-strict)"
-        if option.gpubudget_fail_inconclusive:
-            failing["inconclusive"] = " (inconclusive; --gpu-budget-fail-inconclusive)"
         messages = [
             (f"[{one_line(check.measurement)}] " if named and check.measurement else "")
             + check.message
-            + failing[check.verdict]
+            + why
             for check in checks
-            if check.verdict in failing
+            if (why := self._why_it_fails(check)) is not None
         ]
         return fitted(messages) or None
+
+    def _why_it_fails(self, check: Check) -> str | None:
+        """What to add to its message; None if it does not fail the test."""
+        option = self._config.option
+        if check.verdict == "no-baseline":  # Against a revision, a new test is no omission.
+            is_omission = option.gpubudget_strict and self._revision is None
+            return " (--gpu-budget-strict)" if is_omission else None
+        if check.verdict == "inconclusive":
+            if option.gpubudget_fail_inconclusive:
+                return " (inconclusive; --gpu-budget-fail-inconclusive)"
+            if option.gpubudget_strict and not check.is_noise:
+                return " (inconclusive; --gpu-budget-strict)"
+        return "" if check.verdict == "fail" else None

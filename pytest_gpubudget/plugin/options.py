@@ -81,7 +81,8 @@ def add_to(parser: pytest.Parser) -> None:
         "--gpu-budget-strict",
         action="store_true",
         dest="gpubudget_strict",
-        help="A missing baseline, or a run that measured nothing, fails.",
+        help="A missing baseline fails, and so do a check that is inconclusive for another reason "
+        "than noise, and a run that measured nothing.",
     )
     add(
         "--gpu-budget-fail-inconclusive",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -15,6 +17,7 @@ class Inventory:
         self._config = config
         #: The children of each module and class that was collected whole.
         self._children: dict[str, set[str]] = {}
+        self._roots: list[Path] | None = None
 
     # Innermost, to see the children before --last-failed filters them.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -36,7 +39,20 @@ class Inventory:
 
     def module_is_gone(self, nodeid: str) -> bool:
         module = nodeid.partition("::")[0]
-        return module not in self._children and not (self._config.rootpath / module).exists()
+        if module in self._children:
+            return False
+        # It may have been recorded under another root directory, above or below this one.
+        return not any((folder / module).exists() for folder in self._possible_roots())
+
+    def _possible_roots(self) -> list[Path]:
+        if self._roots is None:
+            starts = {self._config.rootpath, self._config.invocation_params.dir}
+            self._roots = [above for start in starts for above in start.parents]
+            for start in starts:
+                for folder, inside, files in os.walk(start):
+                    self._roots.append(Path(folder))
+                    inside[:] = [] if "pyvenv.cfg" in files else [n for n in inside if n[0] != "."]
+        return self._roots
 
     def test_is_gone(self, nodeid: str) -> bool:
         parent = nodeid.partition("::")[0]

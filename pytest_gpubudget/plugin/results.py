@@ -26,6 +26,7 @@ from pytest_gpubudget.units import counted
 
 #: How pytest-xdist reports the test that a worker died in.
 _CRASH = "???"
+_RAN = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 
 
 @dataclass
@@ -91,7 +92,7 @@ class Results:
             commit=revision.head(self._config.rootpath) if self._reports else None,
         )
         if option.gpubudget_update:
-            self._update()
+            self._update(is_whole=session.exitstatus in _RAN)
         if self._run_plainly:
             self._notes.append(
                 f"{counted(len(self._run_plainly), 'test')} without a budget did not pass beside "
@@ -149,24 +150,26 @@ class Results:
             else:
                 shutil.rmtree(folder)
 
-    def _update(self) -> None:
+    def _update(self, is_whole: bool) -> None:
         store, entries = self._store, self._entries("passed", "xpassed")
         errors = store.save(entries)
         if any(isinstance(error, NotWritten) for error in errors):
             self._rescue(entries)
         if not errors and (saved := {key.nodeid for key, entry in entries.items() if entry}):
             self._notes.append(f"Baselines of {counted(len(saved), 'test')} are in {store.root}")
-        if inventory := self._config.pluginmanager.get_plugin(Inventory.NAME):
+        inventory = self._config.pluginmanager.get_plugin(Inventory.NAME)
+        if inventory and not is_whole:
+            self._notes.append("Nothing was pruned, as the tests did not run")
+        elif inventory:
             records = [test.record for test in self._tests.values()]
             environments = [record["environment"] for record in records if "environment" in record]
 
             def is_gone(key: Key) -> bool:
                 # Another environment may collect other tests, such as its own parameters.
                 here = {environment[f"{key.kind}_key"] for environment in environments}
-                is_here = not here or key.environment in here
                 return bool(
                     inventory.module_is_gone(key.nodeid)
-                    or (is_here and inventory.test_is_gone(key.nodeid))
+                    or (key.environment in here and inventory.test_is_gone(key.nodeid))
                 )
 
             dropped, more_errors = store.prune(is_gone)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_gpubudget import nodes
+
 #: Tensors whose operators are torch's own.
 PLAIN = (Tensor, torch.nn.Parameter)
 #: Of the installed torch, as (2, 13). Rules follow it where releases differ.
@@ -21,7 +23,7 @@ _COMPOSITE: dict[int, tuple[Any, bool]] = {}
 
 def derivative() -> str | None:
     """The name of the autograd node that is running, as "MulBackward0"."""
-    node = torch._C._current_autograd_node()
+    node = nodes.running()
     return None if node is None else node.name()
 
 

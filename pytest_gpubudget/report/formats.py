@@ -55,6 +55,13 @@ def write(name: str, path: Path, document: Mapping[str, Any]) -> None:
         if name == "tensorboard":
             module.write(document, path)
         else:
-            write_atomically(path, module.render(document).encode(errors="backslashreplace"))
+            text = _without_the_home_path(module.render(document))
+            write_atomically(path, text.encode(errors="backslashreplace"))
     except OSError as error:
         raise ReportError(f"Cannot write the report {path}: {error.strerror}") from None
+
+
+def _without_the_home_path(text: str) -> str:
+    """Reports are shared, and errors and skips may name files in full."""
+    home = os.path.expanduser("~").rstrip("/")
+    return re.sub(rf"(?<![\w./-]){re.escape(home)}(?=/)", "~", text) if home else text

@@ -137,14 +137,14 @@ def headroom_lines(document: Json) -> Iterator[str]:
     capacity = environment.get("gpu_memory_bytes") or environment.get("host_memory_bytes")
     if capacity and (peaks := [max(figures) for figures in by_test if any(figures)]):
         whose = "the card's" if environment["gpu"] else "the host's"
-        for title, peak in (("Largest peak", max(peaks)), ("Suite total", sum(peaks))):
-            room = capacity - peak
-            verdict = f"headroom {format_size(room)} ({room / capacity:.1%})"
-            if room < 0:
-                verdict = f"no headroom: {format_size(-room)} over"
-                verdict += ", if all ran at once" if peak > max(peaks) else ""
-            verdict += f", predicted for {card}" if card else ""
-            yield f"{title}: {format_size(peak)} of {whose} {format_size(capacity)}, {verdict}"
+        room, label = capacity - max(peaks), f", predicted for {card}" if card else ""
+        verdict = f"headroom {format_size(room)} ({room / capacity:.1%})"
+        verdict = verdict if room >= 0 else f"no headroom: {format_size(-room)} over"
+        largest = format_size(max(peaks))
+        yield f"Largest peak: {largest} of {whose} {format_size(capacity)}, {verdict}{label}"
+        if len(peaks) > 1:
+            total = format_size(sum(peaks))
+            yield f"Suite total: {total}{label}, a sum of peaks that are never held together"
     yield from prediction.lines(document)
 
 
@@ -189,7 +189,8 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
                     label,
                     f"warning: the loss was {measurement['losses'][step - 1]} in step {step}",
                 )
-            if misfit := prediction.misfit(measurement):
+            must_fit = (test["settings"] or {}).get("must_fit")  # Then a check says it.
+            if not must_fit and (misfit := prediction.misfit(measurement)):
                 yield label, f"warning: {misfit}"
         yield from ((test["nodeid"], f"warning: {warning}") for warning in test["warnings"])
 

@@ -12,11 +12,13 @@ from pytest_gpubudget.runs.bootstrap import RevisionFinder
 def foreign_import(top: str, checkout: str, ignored: Sequence[str]) -> str | None:
     """Names a module of the project that came from somewhere other than the checkout."""
     finder = RevisionFinder(top, checkout, ignored)
+    projects = _projects(Path(checkout))
     packages = {
         path.parent.name
+        for project in projects
         for layout in ("", "src/")
-        for path in Path(checkout).glob(f"{layout}*/__init__.py")
-    } | {path.stem for path in Path(checkout).glob("src/*.py")}
+        for path in project.glob(f"{layout}*/__init__.py")
+    } | {path.stem for project in projects for path in project.glob("src/*.py")}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or name.startswith(("pytest_gpubudget", "__main__", "__mp_")):
@@ -29,3 +31,11 @@ def foreign_import(top: str, checkout: str, ignored: Sequence[str]) -> str | Non
                 "install the project with `pip install -e`"
             )
     return None
+
+
+def _projects(checkout: Path) -> set[Path]:
+    """In a monorepo: where pytest runs, the folders above that, and any that can be installed."""
+    here = Path.cwd()
+    above = {folder for folder in (here, *here.parents) if folder.is_relative_to(checkout)}
+    files = (file for name in ("pyproject.toml", "setup.py") for file in checkout.rglob(name))
+    return {checkout, *above, *(file.parent for file in files)}

@@ -26,7 +26,7 @@ def check(samples: Samples, ceiling_s: float) -> Check:
     figures = f"{step} > {ceiling} ({format_change(step_s / ceiling_s - 1)})"
     doubt = None
     least = [(min(run.step_s, run.least_s) * run.own_share, run.overhead_s) for run in samples.runs]
-    if any(least_s <= ceiling_s for least_s, _ in least):
+    if is_noise := any(least_s <= ceiling_s for least_s, _ in least):
         doubt = disturbance(samples.runs) or (
             "waiting for a core, or the spread between runs, could explain it"
         )
@@ -35,7 +35,8 @@ def check(samples: Samples, ceiling_s: float) -> Check:
     elif any(run.was_traced for run in samples.runs):
         doubt = TRACED
     if doubt:
-        return result("inconclusive", f"The median step is over step_ms, {figures}, but {doubt}")
+        message = f"The median step is over step_ms, {figures}, but {doubt}"
+        return result("inconclusive", message, is_noise=is_noise)
     return result("fail", f"Step time budget (step_ms) exceeded: {figures}")
 
 

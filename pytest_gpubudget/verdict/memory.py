@@ -52,6 +52,26 @@ def check_budget(measurement: Measurement, settings: Settings) -> Check | None:
     return check("pass", f"{format_size(peak)} is {within} {format_size(budget)}, {label}")
 
 
+def check_fit(measurement: Measurement, settings: Settings) -> Check | None:
+    """Only a failure is a check. On the default card, the summary warns instead."""
+    memory, prediction = measurement.memory, measurement.memory.prediction
+    if not settings.must_fit or prediction is None or prediction.fits is not False:
+        return None
+    size = (memory.peak_reserved_bytes or memory.peak_allocated_bytes or 0) + (
+        prediction.context_bytes
+    )
+    room = prediction.gpu_memory_bytes
+    check = partial(Check, "budget", measurement=measurement.name, value=size, reference=room)
+    why = f"of {format_size(room)}" if size > room else "and the allocator's settings allow less"
+    message = (
+        f"It does not fit the {prediction.gpu}: predicted to need {format_size(size)} {why}, "
+        "CUDA context included"
+    )
+    if size > room >= size - prediction.below_bytes:
+        return check("inconclusive", f"{message}, but cuDNN's workspaces could explain it")
+    return check(*_failure(memory, message, max(1, size - room)))
+
+
 def check_host(measurement: Measurement, settings: Settings) -> Check | None:
     budget, growth = settings.host_bytes, measurement.host.growth_bytes
     if budget is None:

@@ -75,7 +75,9 @@ def check(pairs: Pairs, slowdown: float, against: Against) -> Check:
     is_blind = seen.change + 2 * seen.error > timing.BLIND * slowdown
     if seen.change >= slowdown or is_blind:
         noise = pairs.disturbance or f"the pairs vary by {stats.spread(ratios):.1%}"
-        return result("inconclusive", timing.hidden_message(figures, noise, detectable))
+        return result(
+            "inconclusive", timing.hidden_message(figures, noise, detectable), is_noise=True
+        )
     return result("pass", f"Step time matches {against.name}: {figures}")
 
 

@@ -34,6 +34,8 @@ _LEAST_FOLLOWED = 0.9
 #: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 _SAME_CLOCK = 0.98
+#: A shared host's own speed changes twofold, and the reference step takes most of that off.
+_BEYOND_NOISE = 3
 
 
 @dataclass
@@ -120,6 +122,14 @@ class _Evidence:
         change = seen.change if is_last else seen.interval[0]
         return change >= slowdown and self.test(self.least).p < ALPHA_PER_LOOK
 
+    def is_beyond_noise(self, slowdown: float) -> bool:
+        """Every run that there is, with all that tracking may have cost taken off."""
+        limit = max(self.old) * max(_BEYOND_NOISE, 1 + 2 * slowdown)
+        return all(
+            run.is_clear and min(least, run.step_s) - run.overhead_s >= limit
+            for run, least in zip(self.samples.runs, self.least, strict=True)
+        )
+
     def needs_run(self, slowdown: float) -> bool:
         """Stopping between the looks can only clear a test, so it adds no false alarms."""
         count = len(self.samples.fresh)
@@ -205,12 +215,17 @@ def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Ag
     )
     if is_slower:
         return result("fail", slower_message(figures, slowdown, against))
+    if evidence.needs_run(slowdown) and evidence.is_beyond_noise(slowdown):
+        doubt = f"No noise explains that, so it fails without more runs: {samples.error}"
+        return result("fail", f"{slower_message(figures, slowdown, against)}\n{doubt}")
     if evidence.needs_run(slowdown):
         return result("inconclusive", f"Step time {figures}. Not confirmed: {samples.error}")
     if seen.interval[1] <= -slowdown and not baseline.disturbed:
         return result("improved", f"Step time improved: {figures}.{against.to_keep}")
     if seen.change >= slowdown or detectable > BLIND * slowdown or baseline.disturbed:
-        return result("inconclusive", hidden_message(figures, evidence.noise(), detectable))
+        return result(
+            "inconclusive", hidden_message(figures, evidence.noise(), detectable), is_noise=True
+        )
     return result("pass", f"Step time matches the baseline: {figures}")
 
 
@@ -244,7 +259,9 @@ def update(
     noise = disturbance(samples.runs) or contention(samples.runs)
     if old is None:
         if new.disturbed:
-            return new, result("inconclusive", f"Step time recorded as {after}, but {noise}")
+            return new, result(
+                "inconclusive", f"Step time recorded as {after}, but {noise}", is_noise=True
+            )
         return new, result("pass", f"step time none → {after}")
 
     if old.block != new.block and not new.disturbed:
@@ -257,7 +274,9 @@ def update(
     change = f"{format_change(seen.change)} at the same pace"
     moved = abs(seen.change) >= slowdown / 2 and not 0.005 < seen.p < 0.995
     if new.disturbed and not old.disturbed and not evidence.is_slower(slowdown):
-        return old, result("inconclusive", f"The timing baseline stays at {before}, as {noise}")
+        return old, result(
+            "inconclusive", f"The timing baseline stays at {before}, as {noise}", is_noise=True
+        )
     steadier = stats.spread(old.runs_ms) > max(slowdown, 2 * stats.spread(new.runs_ms))
     is_outdated = old.reference_version != new.reference_version
     if moved or steadier or is_outdated or (old.disturbed and not new.disturbed):

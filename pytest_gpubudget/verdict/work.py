@@ -33,7 +33,7 @@ def check(
         message = "\n  ".join(
             [f"More work in a step than {against.name}: {'; '.join(grown)}", *causes(work, old)]
         )
-        if old.torch != against.torch:
+        if old.torch.partition("+")[0] != against.torch.partition("+")[0]:  # Builds count alike.
             cause = f"the baseline is from torch {old.torch} and this is {against.torch}"
             return result("inconclusive", f"As {cause}, this is only reported. {message}")
         return result(
