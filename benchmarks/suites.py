@@ -102,7 +102,7 @@ def outcomes(project: Path, tests: list[str], mode: str, only: list[str]) -> dic
     command = [sys.executable, "-m", "pytest", *plugins, *options, *tests]
     command += ["--gpu-budget"] if mode == "predicted" else []
     if mode == "virtual":
-        card = Machine.create(Path(tempfile.mkdtemp(dir=project.parent))).environment()
+        card = Machine.create(Path(tempfile.mkdtemp(dir=project))).environment()
         environ |= card | {"PYTHONPATH": environ["PYTHONPATH"] + os.pathsep + card["PYTHONPATH"]}
     environ |= {"ONLY": json.dumps(only)} if only else {"CUDA_VISIBLE_DEVICES": ""}
     with (project / f"{mode}.log").open("w") as log:
