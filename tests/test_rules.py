@@ -69,3 +69,13 @@ def test_an_update_renews_the_rules_of_a_peak_that_stays(predicting):
     assert predicting.check().tests["test_it"].verdicts["memory"] == "pass"
     predicting.update()
     assert entry_of(predicting)[2]["rules"] == RULES
+
+
+def test_a_peak_that_other_rules_took_for_the_devices_fails_nothing(predicting):
+    predicting.write("def test_it(profiler): mib(8, os.environ.get('ON', 'cpu'))")
+    predicting.update(ON="cuda")
+    path, stored, entry = entry_of(predicting)
+    del entry["rules"]
+    path.write_text(json.dumps(stored))
+    result = predicting.check(*STRICTLY)
+    assert "record it again" in result.text and result.tests["test_it"].outcome == "passed"

@@ -145,7 +145,9 @@ class Redirection:
             raise error
         with self._shown(None):
             self._config.pytest_load_initial_conftests(self._config)
-        self._refused[""] = f"{type(error.cause).__name__}: {error.cause}".partition("\n")[0]
+        self._refused[""] = f"{type(error.__cause__).__name__}: {error.__cause__}".partition("\n")[
+            0
+        ]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(

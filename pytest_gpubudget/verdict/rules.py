@@ -31,10 +31,10 @@ def check_growth(
 ) -> Check | None:
     """None if the rules could explain the change."""
     check = memory.check_growth(measurement, settings, baseline, against)
-    if check is None or check.verdict not in ("fail", "improved"):
+    if check is None or check.verdict == "pass":
         return check
     what, ratio = _size_of_the_model(measurement, baseline)
-    if check.verdict == "improved" or ratio < _MUCH_LARGER:
+    if check.verdict != "fail" or ratio < _MUCH_LARGER:
         return None
     note = f"The rules of prediction have changed too, but {what} are ×{ratio:.1f}."
     return replace(check, message=f"{check.message}\n{note}")

@@ -35,7 +35,7 @@ _LEAST_FOLLOWED = 0.9
 _LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
 _SAME_CLOCK = 0.98
 #: A shared host's own speed changes twofold, and the reference step takes most of that off.
-_BEYOND_NOISE = 3
+_BEYOND_NOISE = 4
 
 
 @dataclass
