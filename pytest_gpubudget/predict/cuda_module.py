@@ -55,7 +55,10 @@ class _Stream:
     def __init__(self, *_: object, stream_id: int | None = None, **__: object) -> None:
         self.stream_id = self.cuda_stream = next(self._numbers) if stream_id is None else stream_id
         self._outer: list[int] = []
-        self.device = Placer.cuda
+        self.device, self.device_index, self.priority = Placer.cuda, Placer.cuda.index, 0
+
+    def is_capturing(self) -> bool:
+        return False
 
     def __enter__(self) -> _Stream:
         self._outer.append(STREAM.number)

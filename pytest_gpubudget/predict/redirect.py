@@ -52,6 +52,8 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for name in ("graph", "make_graphed_callables"):
         yield torch.cuda, name, _refusing("a CUDA graph")
     yield torch.cuda.CUDAGraph, "__new__", _refusing("a CUDA graph")
+    # Beside a real GPU, it would scatter to that.
+    yield sys.modules["torch.nn.parallel.data_parallel"], "_get_available_device_type", type(None)
     yield from _mixed_precision()
     yield from _data()
     yield from _tensor_types()

@@ -43,3 +43,39 @@ def test_random_programs_have_the_predicted_peaks(
         # A kernel's scratch is modelled at its peak, which may take another segment.
         share = 0.05 if program.startswith("training") else 0
         assert ours_reserved == pytest.approx(reserved, rel=share), program
+
+
+TRAINING = """
+    from torch.utils.checkpoint import checkpoint
+    DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def train():
+        model = nn.Sequential(nn.Linear(256, 2048), nn.Dropout(), nn.Linear(2048, 8)).to(DEVICE)
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler()
+        for batch in torch.utils.data.DataLoader(torch.ones(2048, 256), 1024, pin_memory=True):
+            with torch.autocast(DEVICE, enabled=DEVICE == "cuda"):
+                output = checkpoint(nn.DataParallel(model), batch.to(DEVICE), use_reentrant=False)
+            scaler.scale(output.float().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    pytestmark = pytest.mark.gpu_budget
+    def test_before(): train()
+    @pytest.mark.gpu_budget(fake=True)
+    def test_fake(): train()
+    def test_after(): train()
+"""
+
+
+def test_a_file_has_the_same_peaks_with_a_gpu_and_without(virtual_gpu, predicting):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    predicting.write(TRAINING)
+    with_one = predicting.check(fresh=True, device="auto")
+    without = predicting.check(fresh=True, device="auto", CUDA_VISIBLE_DEVICES="")
+    kept_off = predicting.check(fresh=True, device="cpu")
+    sources = [test.measurements[0]["memory"]["source"] for test in with_one.tests.values()]
+    assert sources == ["measured", "predicted", "measured"]
+    for result in (with_one, without, kept_off):
+        assert result.ret == 0, result.text
+        peaks = [test.peak for test in result.tests.values()]
+        assert peaks == pytest.approx([with_one.tests["test_before"].peak] * 3, rel=0.001)
