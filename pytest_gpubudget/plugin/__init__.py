@@ -119,7 +119,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if RECORD in item.stash:  # From an earlier attempt of a test that is rerun.
         del item.stash[RECORD]
-    if (marker.is_marked(item) or marker.uses_profiler(item)) and marker.settings_for(item).fake:
+    if marker.is_measured(item) and marker.settings_for(item).fake:
         from pytest_gpubudget.plugin.fakes import Fakes
 
         Fakes.prepare(item)
@@ -130,7 +130,7 @@ def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if RECORD in item.stash or marker.is_marked(item) or marker.uses_profiler(item):
+    if RECORD in item.stash or marker.is_measured(item):
         record = item.stash.get(RECORD, {}) if report.when == "call" else {}
         if report.skipped:
             from pytest_gpubudget.plugin.reasons import wants_a_gpu

@@ -42,7 +42,7 @@ class Bystanders:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._start_s = time.monotonic() - self._began
         self._launch = launching.plain(self._launch)
-        unmeasured = [item for item in session.items if not _is_measured(item)]
+        unmeasured = [item for item in session.items if not marker.is_measured(item)]
         if not (unmeasured and self._redirection.was_told) or self._config.option.collectonly:
             return
         if (plain := self._ask(None, 0)) is None:
@@ -62,7 +62,7 @@ class Bystanders:
 
     def _is_in_doubt(self, item: pytest.Item, report: pytest.TestReport) -> bool:
         was_told, needs_a_gpu = self._redirection.was_told, hasattr(report, "gpubudget_needs_a_gpu")
-        if _is_measured(item):
+        if marker.is_measured(item):
             return was_told and needs_a_gpu
         if report.skipped:
             return key_of(item) in self._for_a_cpu
@@ -118,7 +118,7 @@ class Bystanders:
 
     def _ask(self, request: Sequence[Key] | None, seconds: float) -> Any:
         """None if there is no answer. What happened in this process then stands."""
-        limit_s = options.timeout_s(self._config) or 60 + 10 * (self._start_s + seconds)
+        limit_s = options.limit_s(options.timeout_s(self._config), self._start_s + seconds)
         pool = Pool(replace(self._launch, start_timeout_s=limit_s))
         try:
             with pool.worker("", 0) as worker:
@@ -127,10 +127,6 @@ class Bystanders:
             return None
         finally:
             pool.close()
-
-
-def _is_measured(item: pytest.Item) -> bool:
-    return marker.is_marked(item) or marker.uses_profiler(item)
 
 
 def _function(key: Key) -> Key:
@@ -150,7 +146,7 @@ def _outcome(
     """The reports to give, from those that were held and those of each plain run."""
     if own[0].failed and any(report.failed for each in plain for report in each):
         return own
-    if _is_measured(item):  # It has no figure, so it has not passed.
+    if marker.is_measured(item):  # It has no figure, so it has not passed.
         for report in (report for report in own if report.failed):
             reason = getattr(own[0], "gpubudget_needs_a_gpu", "")
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: {reason}")

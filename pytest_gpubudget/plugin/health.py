@@ -46,7 +46,7 @@ class Health:
 
 
 def _needs_the_device(item: pytest.Item) -> bool:
-    if marker.is_marked(item) or marker.uses_profiler(item):
+    if marker.is_measured(item):
         with suppress(pytest.fail.Exception):  # The test's own set-up reports a bad marker.
             return not marker.settings_for(item).fake
     return False

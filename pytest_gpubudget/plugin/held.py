@@ -39,9 +39,8 @@ def holding(
 def release(item: pytest.Item, reports: Iterable[pytest.TestReport]) -> None:
     with ExitStack() as stack:
         for plugin in item.config.pluginmanager.get_plugins():
-            if (
-                type(plugin).__name__ == "WorkerInteractor"
-            ):  # xdist's sends only its current test's.
+            # xdist's sends only its current test's.
+            if type(plugin).__name__ == "WorkerInteractor":
                 stack.enter_context(patched(plugin, "item_index", item.session.items.index(item)))
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for report in reports:

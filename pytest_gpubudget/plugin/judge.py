@@ -88,7 +88,7 @@ class Judge(Observer):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        if marker.is_marked(item) or marker.uses_profiler(item):
+        if marker.is_measured(item):
             self.holdings.before_setup(item)
             # Those of an earlier attempt.
             item.user_properties[:] = [p for p in item.user_properties if not junit.is_ours(p)]
@@ -221,7 +221,7 @@ class Judge(Observer):
 
     def _limit_s(self, since: float) -> float:
         """How long a fresh process may take for what this one began at `since`."""
-        return self._timeout_s or 60 + 10 * (time.monotonic() - since)
+        return options.limit_s(self._timeout_s, time.monotonic() - since)
 
     def _out_of_memory(
         self, item: pytest.Item, meter: Meter, settings: Settings, error: BaseException

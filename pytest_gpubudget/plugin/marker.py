@@ -59,6 +59,11 @@ def uses_profiler(item: pytest.Item) -> bool:
     return bool(definitions) and definitions[-1].func.__module__ == __package__
 
 
+def is_measured(item: pytest.Item) -> bool:
+    """Whether a run that measures would measure it."""
+    return is_marked(item) or uses_profiler(item)
+
+
 def ini_defaults(config: pytest.Config) -> dict[str, Any]:
     """The fields of `Settings` that the ini file and the command line set."""
     if _INI_DEFAULTS not in config.stash:

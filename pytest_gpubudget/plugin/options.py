@@ -189,6 +189,11 @@ def timeout_s(config: pytest.Config) -> float | None:
     return float(seconds)
 
 
+def limit_s(given_s: float | None, took_s: float) -> float:
+    """How long a fresh process may take for what took this one `took_s`."""
+    return given_s or 60 + 10 * took_s
+
+
 def world() -> World | None:
     """Asked at every start, so it imports nothing unless torchrun has set its variables."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:

@@ -123,7 +123,7 @@ class Redirection:
         return self._fixtures
 
     def card_for(self, item: pytest.Item, is_measured: bool = False) -> Card | None:
-        is_measured = is_measured or marker.is_marked(item) or marker.uses_profiler(item)
+        is_measured = is_measured or marker.is_measured(item)
         if is_measured and options.is_measuring(self._config):
             with suppress(pytest.fail.Exception):  # The test's own set-up reports a bad marker.
                 settings = marker.settings_for(item)
@@ -145,9 +145,8 @@ class Redirection:
             raise error
         with self._shown(None):
             self._config.pytest_load_initial_conftests(self._config)
-        self._refused[""] = f"{type(error.__cause__).__name__}: {error.__cause__}".partition("\n")[
-            0
-        ]
+        cause = error.__cause__
+        self._refused[""] = f"{type(cause).__name__}: {cause}".partition("\n")[0]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(

@@ -44,7 +44,7 @@ class Sharing:
             pytest.fail(self._error, pytrace=False)
 
     def _take(self, item: pytest.Item) -> None:
-        if not (marker.is_marked(item) or marker.uses_profiler(item)):
+        if not marker.is_measured(item):
             # Any test may use the card, but need not have it to itself.
             if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
                 self.hold(1, shared=True)

@@ -58,7 +58,7 @@ class RankJudge(Judge):
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_in_step(self, item: pytest.Item) -> Generator[None, None, None]:
-        self._is_judged = marker.is_marked(item) or marker.uses_profiler(item)
+        self._is_judged = marker.is_measured(item)
         if not self._is_judged:
             return (yield)
         self._exchange.next_test()

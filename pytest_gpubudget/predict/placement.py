@@ -116,10 +116,13 @@ class Placer:
         if made and on_device is None:
             on_device = self.has(*tensors_in((*args, *kwargs.values()) if kwargs else args))
         if on_device:
-            with torch._C.DisableTorchFunction():
-                for tensor in made:
-                    self.places.put(memory_of(tensor))
+            self._put(*made)
         return result
+
+    def _put(self, *tensors: Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            for tensor in tensors:
+                self.places.put(memory_of(tensor))
 
     def _move(self, where: Where, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A move is a copy, as on a GPU: the copy and its source have lives of their own."""
@@ -178,8 +181,7 @@ class Placer:
             wide = tree_map_only(Tensor, partial(host.converted, dtype=torch.float32), args)
             results = tuple(result.to(dtype) for result in func(*wide, **kwargs))
         if self.has(args[0]):
-            with torch._C.DisableTorchFunction():
-                self.places.put(owned for result in results for owned in memory_of(result))
+            self._put(*results)
         return results
 
     def _index(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
