@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from pytest_gpubudget.baselines.format import Entry, FileKind
 from pytest_gpubudget.details import Category, CompositionBaseline, ProfileBaseline
@@ -34,6 +34,16 @@ class Reruns(Protocol):
 
     def in_turns(self, index: int) -> tuple[Measured, Measured]:
         """The work tree's side, and the revision's."""
+
+
+@dataclass(frozen=True)
+class NoReruns:
+    error: Callable[[], Exception]
+
+    def timed(self, *asked: object, **named: object) -> NoReturn:
+        raise self.error()
+
+    counted = of_revision = in_turns = timed
 
 
 @dataclass

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any, NoReturn
+from typing import Any
 
 from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import RunError
-from pytest_gpubudget.gate.common import Trial
+from pytest_gpubudget.gate.common import NoReruns, Trial
 from pytest_gpubudget.gate.explaining import explain
 from pytest_gpubudget.model import Check, Measurement
 from pytest_gpubudget.report import document, saved
@@ -16,15 +16,7 @@ from pytest_gpubudget.report.summary import Json, ran_to_its_end
 from pytest_gpubudget.verdict import saved as saved_time
 from pytest_gpubudget.verdict.against import Against
 
-
-class _NoReruns:
-    def timed(self, index: object = None, step_by_step: object = None) -> NoReturn:
-        raise RunError("a saved report cannot be run again")
-
-    def counted(self, revision: bool) -> NoReturn:
-        self.timed()
-
-    of_revision = in_turns = timed
+_NO_RERUNS = NoReruns(lambda: RunError("a saved report cannot be run again"))
 
 
 def compare(old: Json, new: Json, name: str, failing: set[str]) -> dict[str, Any]:
@@ -68,7 +60,7 @@ def _checks(test: Json, earlier: Json | None, new: Json, old: Json, name: str) -
     before = (
         {m["name"]: saved.measurement_of(m) for m in earlier["measurements"]} if earlier else {}
     )
-    trial = Trial(measurements, saved.settings_of(test), _NoReruns(), Against(now["torch"], name))
+    trial = Trial(measurements, saved.settings_of(test), _NO_RERUNS, Against(now["torch"], name))
     trial.old_profile = lambda of: time.baseline_of(p) if (p := before[of].profile) else None
     judgement = trial.judgement
     judgement.checks = []  # Budgets do not depend on the other report, and stand as they were.

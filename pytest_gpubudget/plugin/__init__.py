@@ -35,6 +35,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         from pytest_gpubudget.spreading import spread
 
         spread()
+    if "GPUBUDGET_WORKER" in os.environ:
+        from pytest_gpubudget.runs.journal import Journal
+
+        Journal.follow_inherited()
     redirection = _redirect(early_config)
     try:
         return (yield)
@@ -96,11 +100,12 @@ def pytest_configure(config: pytest.Config) -> None:
     elif options.is_measuring(config):
         from pytest_gpubudget.plugin.judge import Judge
 
-        plugins.register(Judge(config), _OBSERVER)
+        plugins.register(judge := Judge(config), _OBSERVER)
         if redirection is not None and not redirection.is_for_all:
             from pytest_gpubudget.plugin.bystanders import Bystanders
 
-            plugins.register(Bystanders(config, redirection))
+            plugins.register(bystanders := Bystanders(config, redirection))
+            judge.fresh.left_out.append(bystanders)
     if option.gpubudget_prune:
         from pytest_gpubudget.plugin.prune import Inventory
 

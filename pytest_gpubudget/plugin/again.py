@@ -1,84 +1,93 @@
-"""Running a test again in pytest's own process, on a GPU that admits no other."""
+"""A further run of a test, in whichever process this is. No plugin reports it."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import numpy
 import pytest
-import torch
+from _pytest.runner import runtestprotocol
 
 from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.patching import patched
-from pytest_gpubudget.plugin.observer import Observer
+from pytest_gpubudget.plugin import held
+from pytest_gpubudget.plugin.observer import Further, Observer
+from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.runs.reruns import Request
 
+_REPORTING = (
+    *("pytest_runtest_logreport", "pytest_exception_interact"),
+    *("pytest_runtest_logstart", "pytest_runtest_logfinish"),
+)
 
-def run_again(item: Any, observer: Observer, request: Request) -> dict[str, Measurement]:
-    """With new fixtures of its own and the same shared ones. No plugin hears of it."""
-    if not isinstance(item, pytest.Function):
-        raise RunError("the GPU admits one process, and only a test function can be run again")
-    meter = observer.meter_for(request, item, has_profiler=observer.profiler is not None)
-    state = item.session._setupstate
+
+class _Once:
+    def __init__(self) -> None:
+        self.reports: list[pytest.TestReport] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        self.reports = runtestprotocol(item, log=False, nextitem=None)
+        return True
+
+
+def run_again(
+    item: pytest.Item,
+    observer: Observer,
+    request: Request,
+    wait_for_turn: Callable[[], None] = lambda: None,
+    without: Iterable[object] = (),
+) -> dict[str, Measurement] | RunError:
+    """With all its fixtures set up and torn down, and without these plugins around it."""
+    from pytest_gpubudget.measure.cuda import release_memory
+
+    plugins, once, further = item.config.pluginmanager, _Once(), Further(request, wait_for_turn)
+    with ExitStack() as stack:
+        plugins.register(once)
+        stack.callback(plugins.unregister, once)
+        stack.enter_context(patched(observer, "further", further))
+        stack.enter_context(_left_as_it_is(item))
+        stack.enter_context(held.intercepting(item, dict.fromkeys(_REPORTING, _ignore), True))
+        protocol = plugins.subset_hook_caller("pytest_runtest_protocol", without)
+        protocol(item=item, nextitem=None)
+    if (device := observer.get_device()).type == "cuda":
+        with suppress(RuntimeError):  # The card is lost, as the test's report says.
+            release_memory(device)
+    for report in once.reports:
+        if not report.passed:
+            return RunError(f"the test {report.outcome} when run again ({reason_of(report)})")
+    return {measurement.name: measurement for measurement in further.measurements}
+
+
+def probe(observer: Observer) -> None:
+    """A little of all that could hang or fail in a forked process."""
+    import torch
+
+    large_enough_for_threads = torch.ones(2**20, device=observer.get_device(), requires_grad=True)
+    large_enough_for_threads.sum().backward()
+
+
+def prepare() -> None:
+    """Imports what every run needs, so that no fork pays for it."""
+    from pytest_gpubudget import profiler  # noqa: F401
+    from pytest_gpubudget.measure.meter import load_lazy_modules
+
+    load_lazy_modules()
+
+
+def _ignore(**arguments: Any) -> None:
+    pass
+
+
+@contextmanager
+def _left_as_it_is(item: pytest.Item) -> Iterator[None]:
+    stash = pytest.Stash()
+    stash._storage.update(item.stash._storage)
     with (
-        _as_before_its_setup(item),
-        _same_random_numbers(observer.get_device()),
-        patched(observer, "meter", meter),
-        patched(observer, "profiler", None),
+        patched(item, "stash", stash),
+        patched(item, "user_properties", []),
+        patched(item, "_report_sections", []),
     ):
-        try:
-            try:
-                state.setup(item)
-                with meter.whole_test():
-                    item.runtest()
-                for kept in getattr(item, "_excinfo", None) or ():  # unittest does not raise.
-                    raise kept.value
-            finally:
-                state.teardown_exact(item.parent)  # type: ignore[arg-type]
-        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise RunError(
-                f"the GPU admits one process, and the test failed when run again in it ({cause})"
-            ) from None
-    return {
-        each.name: replace(each, run=each.run and replace(each.run, shares_process=True))
-        for each in meter.measurements
-    }
-
-
-@contextmanager
-def _as_before_its_setup(item: Any) -> Iterator[None]:
-    """Hides the test's own fixtures from pytest, which still has to tear them down."""
-    attributes, stack = dict(vars(item)), item.session._setupstate.stack
-    with ExitStack() as hidden:
-        for fixture in item._request._fixture_defs.values():
-            if fixture.scope == "function" and hasattr(fixture, "_finalizers"):
-                hidden.enter_context(patched(fixture, "cached_result", None))
-                hidden.enter_context(patched(fixture, "_finalizers", []))
-        finalizers = stack.pop(item)
-        item._initrequest()
-        item.stash = pytest.Stash()  # Fixtures such as tmp_path use up what they find in it.
-        item.stash._storage.update(attributes["stash"]._storage)
-        try:
-            yield
-        finally:
-            stack[item] = finalizers
-            vars(item).clear()
-            vars(item).update(attributes)
-
-
-@contextmanager
-def _same_random_numbers(device: torch.device) -> Iterator[None]:
-    """Later tests draw what they would have drawn."""
-    python, arrays = random.getstate(), numpy.random.get_state()
-    try:
-        with torch.random.fork_rng([device]):
-            yield
-    finally:
-        random.setstate(python)
-        numpy.random.set_state(arrays)
+        yield

@@ -80,7 +80,10 @@ class Bystanders:
                     self._held[item] = reports
         limit = self._config.option.maxfail
         failures = sum(each[0].failed for each in self._held.values())
-        if limit and failures and item.session.testsfailed + failures >= limit:
+        is_over = item.session.shouldfail or (
+            limit and item.session.testsfailed + failures >= limit
+        )
+        if failures and is_over:
             item.session._setupstate.teardown_exact(None)
             nextitem = None
         if nextitem is None:

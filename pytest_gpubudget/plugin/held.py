@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -11,28 +12,40 @@ import pytest
 from pytest_gpubudget.patching import added, patched
 
 
-@contextmanager
-def holding(
-    item: pytest.Item, is_in_doubt: Callable[[pytest.TestReport], bool]
-) -> Iterator[list[pytest.TestReport]]:
-    """Collects the reports from the first that is in doubt on, whichever plugin runs the test."""
-    held: list[pytest.TestReport] = []
+def intercepting(
+    item: pytest.Item, hooks: Mapping[str, Callable[..., None]], drops_warnings: bool = False
+) -> AbstractContextManager[None]:
+    """These are called in place of the hooks of their names, whichever plugin runs the test."""
     find = item.session.gethookproxy
+    own: dict[str, Any] = dict(hooks)
+    if drops_warnings:
+        own["pytest_warning_recorded"] = SimpleNamespace(call_historic=lambda **_: None)
 
     class Hooks:
         def __init__(self, path: Any) -> None:
             self._hooks = find(path)
 
         def __getattr__(self, name: str) -> Any:
-            return getattr(self._hooks, name)
+            return own.get(name) or getattr(self._hooks, name)
 
-        def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-            if held or is_in_doubt(report):
-                held.append(report)
-            else:
-                self._hooks.pytest_runtest_logreport(report=report)
+    return added(item.session, "gethookproxy", Hooks)
 
-    with added(item.session, "gethookproxy", Hooks):
+
+@contextmanager
+def holding(
+    item: pytest.Item, is_in_doubt: Callable[[pytest.TestReport], bool]
+) -> Iterator[list[pytest.TestReport]]:
+    """Collects the reports from the first that is in doubt on."""
+    held: list[pytest.TestReport] = []
+    hooks = item.ihook
+
+    def log(report: pytest.TestReport) -> None:
+        if held or is_in_doubt(report):
+            held.append(report)
+        else:
+            hooks.pytest_runtest_logreport(report=report)
+
+    with intercepting(item, {"pytest_runtest_logreport": log}):
         yield held
 
 

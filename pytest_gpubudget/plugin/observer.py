@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,9 +20,19 @@ if TYPE_CHECKING:
 
     from pytest_gpubudget.measure.backend import Backend
     from pytest_gpubudget.measure.meter import Meter
+    from pytest_gpubudget.model import Measurement
     from pytest_gpubudget.profiler import Profiler
     from pytest_gpubudget.runs.reruns import Request
     from pytest_gpubudget.settings import Settings
+
+
+@dataclass
+class Further:
+    """A run of a test that is not pytest's own, while it is under way."""
+
+    request: Request
+    wait_for_turn: Callable[[], None]
+    measurements: Sequence[Measurement] = ()
 
 
 class Observer(ABC):
@@ -32,17 +42,17 @@ class Observer(ABC):
         # Of the test that is running.
         self.meter: Meter | None = None
         self.profiler: Profiler | None = None
+        self.further: Further | None = None
 
     @abstractmethod
     def get_device(self) -> torch.device:
         """Not a property, as pytest reads every attribute of a plugin, and this imports torch."""
 
-    @abstractmethod
-    def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter: ...
-
-    @abstractmethod
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
         """Called when the test's body has ended. Returns why the test fails, if it now does."""
+        assert self.further is not None
+        self.further.measurements = meter.measurements
+        return None
 
     def profiler_for(self, item: pytest.Item) -> Profiler:
         from pytest_gpubudget.profiler import Profiler
@@ -65,19 +75,15 @@ class Observer(ABC):
         device = resolve_device("cpu") if settings.fake else self.get_device()
         return backend_for(device, settings.gpu)
 
-    def meter_for(
-        self,
-        request: Request,
-        item: pytest.Item,
-        has_profiler: bool,
-        wait_for_turn: Callable[[], None] = lambda: None,
-    ) -> Meter:
+    def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
         """For a further run of a test."""
         from pytest_gpubudget.measure.backend import backend_for
         from pytest_gpubudget.measure.cpu import CpuBackend
         from pytest_gpubudget.measure.meter import Meter
         from pytest_gpubudget.measure.turns import Turns
 
+        assert self.further is not None
+        request, wait_for_turn = self.further.request, self.further.wait_for_turn
         if request.purpose == "time":
             turns = None if request.pair_seed is None else Turns(wait_for_turn, request.pair_seed)
             return Meter(

@@ -17,6 +17,7 @@ from pytest_gpubudget.baselines.store import Contents, Key, Store
 from pytest_gpubudget.errors import NotWritten, ReportError
 from pytest_gpubudget.gate.stored import key_for
 from pytest_gpubudget.plugin import github, options
+from pytest_gpubudget.plugin.fresh import FreshRuns
 from pytest_gpubudget.plugin.prune import Inventory
 from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.report import document, formats, terminal
@@ -98,6 +99,8 @@ class Results:
                 f"{counted(len(self._run_plainly), 'test')} without a budget did not pass beside "
                 "the predicted GPU, and got the outcome of a run in a plain pytest"
             )
+        if fresh := self._config.pluginmanager.get_plugin(FreshRuns.NAME):
+            self._errors += fresh.problems
         candidates = self._propose()
         for name, path in self._reports:
             try:

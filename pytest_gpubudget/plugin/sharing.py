@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -21,6 +21,8 @@ class Sharing:
         self._cards = locks.Locks(locks.machine_folder())
         config.add_cleanup(self._cards.close)
         self._error: str | None = None
+        #: The most that the current test has asked for.
+        self.cards = 0
         self._has_told = False
         self._cores: locks.Locks | None = None
         if hasattr(config, "workerinput") and config.option.basetemp:
@@ -29,13 +31,22 @@ class Sharing:
     # Outermost, so that waiting does not count against pytest-timeout's limit.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._error = None
+        with self.taken(item) as self._error:
+            try:
+                return (yield)
+            finally:
+                self._error = None
+
+    @contextmanager
+    def taken(self, item: pytest.Item, cards: int = 0) -> Iterator[str | None]:
+        """Holds what the test needs, and at least `cards`. Gives the reason if it cannot."""
+        problem, self.cards = None, 0
         try:
-            self._take(item)
+            self._take(item, cards)
         except GpuBudgetError as error:
-            self._error = str(error)
+            problem = str(error)
         try:
-            return (yield)
+            yield problem
         finally:
             self._give_back()
 
@@ -43,15 +54,15 @@ class Sharing:
         if self._error is not None:
             pytest.fail(self._error, pytrace=False)
 
-    def _take(self, item: pytest.Item) -> None:
-        if not marker.is_measured(item):
+    def _take(self, item: pytest.Item, cards: int) -> None:
+        if not (cards or marker.is_measured(item)):
             # Any test may use the card, but need not have it to itself.
             if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
                 self.hold(1, shared=True)
             return
         with suppress(pytest.fail.Exception):  # The test's own set-up reports a bad marker.
             if not (settings := marker.settings_for(item)).fake:
-                self.hold(settings.gpus)
+                self.hold(max(cards, settings.gpus))
         if self._cores is not None and not self._cards.held and self._fills_the_cores():
             self._cores.hold(["cores"])
 
@@ -59,6 +70,7 @@ class Sharing:
         """The test's own card, and the next ones up to `count`."""
         from pytest_gpubudget.measure import cuda
 
+        self.cards = max(self.cards, count)
         if (world := launched.world()) is not None:  # One rank takes them for its whole machine.
             count = 0 if world.local_rank else max(count, world.local_size)
         names = cuda.card_names(options.device(self._config), count)

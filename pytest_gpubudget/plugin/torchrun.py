@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_gpubudget.baselines.store import Store
-from pytest_gpubudget.errors import RankError
-from pytest_gpubudget.gate.common import Judgement, Reruns
-from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.errors import RankError, RunError
+from pytest_gpubudget.gate.common import Judgement, NoReruns, Reruns
+from pytest_gpubudget.patching import patched
 from pytest_gpubudget.plugin import marker
-from pytest_gpubudget.plugin.judge import Judge
+from pytest_gpubudget.plugin.fresh import FreshRuns
+from pytest_gpubudget.plugin.judge import Case, Judge
+from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.reasons import reason_of
 from pytest_gpubudget.ranks import launched
 from pytest_gpubudget.ranks.exchange import Exchange
 from pytest_gpubudget.ranks.merging import Part, merge
 from pytest_gpubudget.ranks.reruns import RankReruns
 from pytest_gpubudget.ranks.watchdog import Watchdog
+from pytest_gpubudget.runs.revision import Revision
 from pytest_gpubudget.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,8 +40,36 @@ _GRACE_S = 20
 class _Ending:
     """How the test's body ended on one rank. With neither field, it was skipped."""
 
-    figures: tuple[Part, Settings, dict[str, Any]] | None = None
+    figures: tuple[Part, Settings, Mapping[str, Any]] | None = None
     failure: str | None = None
+
+
+class _RankRuns(FreshRuns):
+    """The ranks of a machine share the journal of the first, which puts the files back."""
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        observer: Observer,
+        revision: Revision | None,
+        meet: Callable[[str, Any], dict[int, Any]],
+    ) -> None:
+        super().__init__(config, observer, revision)
+        self._meet = meet
+
+    def _wants_a_spare(self, session: pytest.Session) -> bool:
+        return False
+
+    @contextmanager
+    def undone_afterwards(self, is_needed: bool) -> Iterator[None]:
+        own, node = self.journal(), os.environ.get("GROUP_RANK")
+        journals = self._meet("tested", (node, own)).values()
+        shared = next((journal for where, journal in journals if where == node), own)
+        with patched(self, "_journal", shared), super().undone_afterwards(is_needed=shared == own):
+            if is_needed:
+                shared.begin()
+            yield
+            self._meet("settled", None)
 
 
 class RankJudge(Judge):
@@ -55,6 +88,9 @@ class RankJudge(Judge):
         config.add_cleanup(self._watchdog.close)
         self._own = Part(world.rank, "", ())
         self._is_expected = self._is_judged = False
+
+    def fresh_runs(self) -> FreshRuns:
+        return _RankRuns(self._config, self, self._revision, self._meet)
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_in_step(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -113,22 +149,22 @@ class RankJudge(Judge):
             self._watchdog.pause()
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
-        world, settings = self._exchange.world, self.settings_of(item)
-        environment = self.describe(meter, settings, world.size)
+        world = self._exchange.world
+        case = self.case_of(item, meter, world.size)
         device = str(meter.backend.device)
         if world.local_size < world.size:
             device = f"node {os.environ.get('GROUP_RANK', '?')} {device}"
         self._own = Part(world.rank, device, meter.measurements)
         try:
             if error is None:
-                endings = self._endings(None, (self._own, settings, environment))
+                endings = self._endings(None, (self._own, case.settings, case.environment))
             elif isinstance(error, pytest.skip.Exception):
                 self._endings(None)
                 return None
             else:
                 endings = self._endings(f"{type(error).__name__}: {error}")
             if error is not None and self._exchange.broken is None:
-                return self.decide(item, meter, meter.measurements, settings, environment, error)
+                return self.decide(case, meter, error)
             failures = [ending.failure for ending in endings.values() if ending.failure]
             if failure := self._exchange.broken or next(iter(failures), None):
                 raise RankError(failure)
@@ -138,24 +174,33 @@ class RankJudge(Judge):
             if len(figures) < world.size:  # A fresh world would wait for those that skipped.
                 settings = replace(settings, rerun=False)
             merged = merge([part for part, _, _ in figures.values()], settings.metric)
-            return self.decide(item, meter, merged, settings, environment, None)
+            whole = replace(case, measurements=merged, settings=settings, environment=environment)
+            return self.decide(whole, meter, None)
         except RankError as stopped:
-            self.keep(item, Judgement(meter.measurements), settings, environment)
+            self.keep(case, Judgement(meter.measurements))
             if error is None or isinstance(error, RankError) or str(error) in str(stopped):
                 return str(stopped)
             return f"{stopped}\nRank {world.rank} itself raised {type(error).__name__}: {error}"
 
-    def reruns_of(
-        self, item: pytest.Item, measurements: Sequence[Measurement], settings: Settings
-    ) -> Reruns:
+    def reruns_of(self, case: Case) -> Reruns:
         return RankReruns(
-            self._exchange,
-            item.nodeid,
+            copy.copy(self._exchange),  # It stays at this test.
+            case.item.nodeid,
             self._own,
-            settings.metric,
-            launch=lambda of_revision: self.sides().launch(of_revision),
-            timeout_s=self._limit_s(since=self._test_began),
+            case.settings.metric,
+            launch=lambda of_revision: self.fresh.sides().launch(of_revision),
+            timeout_s=self.limit_s(),
         )
+
+    def verdict(self, case: Case, reruns: Reruns) -> str | None:
+        if (broken := self._exchange.broken) is not None:
+            reruns = NoReruns(partial(RunError, broken))
+        try:
+            return super().verdict(case, reruns)
+        except RankError as stopped:
+            self._exchange.broken = str(stopped)
+            self.keep(case, Judgement(case.measurements))
+            return str(stopped)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
@@ -167,7 +212,7 @@ class RankJudge(Judge):
         """torchrun stops all ranks when one exits with a failure, so none goes before the rest."""
         self._meet("gone", 0)
 
-    def _meet(self, topic: str, value: int) -> dict[int, int]:
+    def _meet(self, topic: str, value: Any) -> dict[int, Any]:
         with suppress(RankError):
             return self._exchange.meet(topic, value, self._rank_timeout_s, unless_broken=True)
         return {}

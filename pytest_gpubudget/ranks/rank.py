@@ -26,6 +26,7 @@ from pytest_gpubudget.predict import redirect
 from pytest_gpubudget.profiler import Profiler
 from pytest_gpubudget.ranks import shipping
 from pytest_gpubudget.ranks.spawning import Ending, Job
+from pytest_gpubudget.runs.journal import Journal
 
 #: A rank that has ended stays while its last messages arrive. Then any that waits for it raises.
 _LINGER_S = 5
@@ -45,6 +46,7 @@ def main(job: Job, rank: int, folder: Path, pipe: Any) -> NoReturn:
     sys.path[:] = job.path
     sys.meta_path[:0] = job.finders
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    Journal.follow_inherited()
     ending: Ending | str
     try:
         ending = _run(job, rank, folder)

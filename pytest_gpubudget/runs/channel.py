@@ -7,7 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 #: Tells a pytest process that it is a worker: JSON with its folder and its pipes.
 WORKER_VARIABLE = "GPUBUDGET_WORKER"
@@ -15,6 +15,12 @@ WORKER_VARIABLE = "GPUBUDGET_WORKER"
 SESSION_VARIABLE = "GPUBUDGET_SESSION_PID"
 #: From a run: "I am waiting for my turn". To a run: "it is your turn".
 TURN = "turn"
+
+
+class Echo(NamedTuple):
+    """Answered with another, once all earlier requests have been."""
+
+    pid: int = 0
 
 
 class Channel:
@@ -61,3 +67,9 @@ class Channel:
         if message is EOFError:
             raise EOFError
         return message
+
+    def close(self) -> None:
+        """After the other end has been killed."""
+        with suppress(OSError):
+            self._outgoing.close()
+        self.reader.join(timeout=1)

@@ -1,4 +1,4 @@
-"""The workers of one pytest session, started when the first fresh run is needed."""
+"""New pytest processes that make fresh runs, started when the first is needed."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.runs.channel import SESSION_VARIABLE, WORKER_VARIABLE, Channel
+from pytest_gpubudget.runs.forking import kill_descendants
+from pytest_gpubudget.runs.line import Line
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Pool:
             self._workers.popitem()[1].kill()
 
 
-class Worker:
+class Worker(Line):
     def __init__(self, launch: Launch) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="gpubudget-"))
         self._log = self._folder / "log"
@@ -126,41 +126,14 @@ class Worker:
                 start_new_session=True,
             )
         assert self._process.stdout is not None and self._process.stdin is not None
-        self._channel = Channel(self._process.stdout, self._process.stdin)
-
-    def ask(self, request: object, timeout_s: float) -> Any:
-        self.send(request)
-        return self.receive(timeout_s)
-
-    def send(self, request: object) -> None:
-        with suppress(OSError):  # The worker has ended, which `receive` explains.
-            self._channel.send(request)
-
-    def receive(self, timeout_s: float) -> Any:
-        try:
-            return self._channel.receive(timeout_s)
-        except TimeoutError:
-            raise RunError(
-                f"a fresh process hung, and was stopped after {timeout_s:.0f} s "
-                "(--gpu-budget-timeout sets the limit)"
-            ) from None
-        except EOFError:
-            lines = self._log.read_text(errors="replace").strip().splitlines()
-            said = f", saying: {' '.join(lines[-3:])[-300:]}" if lines else ""
-            raise RunError(f"a fresh process ended early{said}") from None
+        super().__init__(Channel(self._process.stdout, self._process.stdin), self._log)
 
     def kill(self) -> None:
-        with suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    child.kill()
+        kill_descendants(self._process.pid)
         if hasattr(os, "killpg"):  # Reaches the processes whose parent has already gone.
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.wait()
-        with suppress(OSError):
-            assert self._process.stdin is not None
-            self._process.stdin.close()
-        self._channel.reader.join(timeout=1)
+        self.close()
         shutil.rmtree(self._folder, ignore_errors=True)

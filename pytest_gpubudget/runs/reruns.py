@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.model import Measurement
 from pytest_gpubudget.runs.channel import TURN
+from pytest_gpubudget.runs.line import Line
 from pytest_gpubudget.runs.pool import Pool
+from pytest_gpubudget.runs.spare import Spare
 
 ONE_PROCESS = "the GPU is in exclusive-process mode, and admits no process beside pytest's own"
+_PATIENCE_S = 10
 
 
 def is_shut_out(error: RunError) -> bool:
@@ -34,16 +37,25 @@ class Request:
     step_by_step: Sequence[str] = ()
 
 
+@dataclass
+class Overlap:
+    #: Whether both sides' fixtures can be set up at once: not if they need one lock or port.
+    is_possible: bool = True
+
+
 @dataclass(frozen=True)
 class Reruns:
     nodeid: str
     known: Mapping[str, Measurement]
     #: The pool of the revision (True) or of the work tree (False).
-    pool: Callable[[bool], Pool]
+    pool: Callable[[bool], Pool | Spare | None]
     timeout_s: float
+    #: What the test and its fixtures took in pytest's own process.
+    took_s: float
     progress: Callable[[str], None]
     #: Answers in pytest's own process.
     here: Callable[[Request], Mapping[str, Measurement]]
+    overlap: Overlap
 
     def timed(self, index: int, step_by_step: Sequence[str]) -> Mapping[str, Measurement]:
         self.progress(f"timing: fresh run {index + 1}")
@@ -60,13 +72,13 @@ class Reruns:
 
     def _run(self, revision: bool, request: Request, index: int) -> Mapping[str, Measurement]:
         pool = self.pool(revision)
-        if not pool.is_shut_out:
+        if pool is not None and not pool.is_shut_out:
             try:
                 with pool.worker(self.nodeid, index) as worker:
                     reply = worker.ask(request, self.timeout_s)
-                return _unwrapped(reply)
+                return unwrapped(reply)
             except RunError as error:
-                if not is_shut_out(error):
+                if not (isinstance(pool, Pool) and is_shut_out(error)):
                     raise
                 pool.shut_out()
         if revision:
@@ -77,20 +89,45 @@ class Reruns:
         self.progress(f"timing: pair {index + 1}")
         chance = random.Random()  # Its own, as the global one is the user's.
         request = Request(self.nodeid, "time", self.known, pair_seed=chance.getrandbits(16))
+        if self.overlap.is_possible:
+            with suppress(RunError):
+                return self._side_by_side(request, index, chance)
+        sides = {old: self._alone(old, request, index) for old in chance.sample([False, True], 2)}
+        self.overlap.is_possible = False
+        return sides[False], sides[True]
+
+    def _worker(self, revision: bool, index: int) -> AbstractContextManager[Line]:
+        pool = self.pool(revision)
+        assert pool is not None
+        return pool.worker(self.nodeid, index)
+
+    def _side_by_side(
+        self, request: Request, index: int, chance: random.Random
+    ) -> tuple[Mapping[str, Measurement], Mapping[str, Measurement]]:
         with ExitStack() as stack:
-            pools = [self.pool(old) for old in (False, True)]
-            sides = [stack.enter_context(pool.worker(self.nodeid, index)) for pool in pools]
+            sides = [stack.enter_context(self._worker(old, index)) for old in (False, True)]
             for side in sides:
                 side.send(request)
-            # Both set up their fixtures at once. From the test's body on, only one runs.
-            replies = [side.receive(self.timeout_s) for side in sides]
+            # Both set up their fixtures at once. From the test's first step on, only one runs.
+            replies = [side.receive(self._patience_s()) for side in sides]
             while waiting := [n for n, reply in enumerate(replies) if reply == TURN]:
                 for n in chance.sample(waiting, len(waiting)):
                     replies[n] = sides[n].ask(TURN, self.timeout_s)
-        return _unwrapped(replies[0]), _unwrapped(replies[1])
+        return unwrapped(replies[0]), unwrapped(replies[1])
+
+    def _patience_s(self) -> float:
+        """After this, a side is taken to be waiting for what the other holds."""
+        return min(self.timeout_s, _PATIENCE_S + 3 * self.took_s)
+
+    def _alone(self, revision: bool, request: Request, index: int) -> Mapping[str, Measurement]:
+        with self._worker(revision, index) as worker:
+            reply = worker.ask(request, self.timeout_s)
+            while reply == TURN:
+                reply = worker.ask(TURN, self.timeout_s)
+        return unwrapped(reply)
 
 
-def _unwrapped(reply: Mapping[str, Measurement] | RunError) -> Mapping[str, Measurement]:
+def unwrapped(reply: Mapping[str, Measurement] | RunError) -> Mapping[str, Measurement]:
     if isinstance(reply, RunError):
         raise reply
     return reply
