@@ -1,8 +1,10 @@
 """The suite that error_rates.py runs: 20 tests on an MLP, a CNN and a transformer.
 
-EXTRA=0.2 makes each step compute for a further 20% of the CPU time that it has just used.
+Two of them have steps of over 100 ms. EXTRA=0.2 adds serial work to each step: 20% of the CPU time
+that its main thread has just used, or of the test's entry in STEPS_MS, if that is given.
 """
 
+import json
 import os
 import time
 
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 EXTRA = float(os.environ.get("EXTRA", "0"))
+STEPS_MS = json.loads(os.environ.get("STEPS_MS", "{}"))
 
 
 def mlp(size):
@@ -29,7 +32,8 @@ def transformer(size):
     return layer, torch.randn(size, 32, 64)
 
 
-CASES = [(model, size) for size in range(4, 11) for model in (mlp, cnn, transformer)][:20]
+CASES = [(model, size) for size in range(4, 11) for model in (mlp, cnn, transformer)][:18]
+CASES += [(cnn, 448), (transformer, 640)]
 cases = pytest.mark.parametrize(("model", "size"), CASES)
 
 
@@ -37,13 +41,14 @@ def build(model, size):
     torch.manual_seed(0)
     network, batch = model(size)
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-6)
+    step_s = STEPS_MS.get(f"{model.__name__}-{size}", 0) / 1e3
 
     def step():
         began = time.thread_time()
         network(batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        end = time.thread_time() + EXTRA * (time.thread_time() - began)
+        end = time.thread_time() + EXTRA * (step_s or time.thread_time() - began)
         while time.thread_time() < end:
             pass
 

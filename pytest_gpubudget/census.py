@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pytest_gpubudget.details import Category
+from pytest_gpubudget.garbage import Garbage
 
 _ATTRIBUTE = "_gpubudget_origin"
 
@@ -47,6 +48,17 @@ class Origin:
     is_extended: bool = False
     #: Its tensor, if that is part of an autograd graph.
     tensor: weakref.ref[Any] | None = None
+    #: An earlier test built it.
+    is_left_behind: bool = False
+
+
+def was_built(owner: object) -> bool:
+    """Whether a measured test has made it, as a model or as data."""
+    origin: Origin | None = getattr(owner, _ATTRIBUTE, None)
+    if origin is None:
+        return False
+    is_built = bool(origin.operator) and origin.category not in ("gradients", "optimizer state")
+    return is_built or origin.is_left_behind
 
 
 class Held(NamedTuple):
@@ -77,6 +89,9 @@ class Census:
         self.phases = {name: Mark() for name in ("forward", "backward", "optimizer")}
         #: Further peaks, which their owners move back.
         self.watchers: list[Mark] = []
+        self.garbage = Garbage()
+        #: Storages that an earlier test built, as this one comes upon them.
+        self.left_behind: list[object] = []
         self._token = object()
 
     @property
@@ -90,7 +105,9 @@ class Census:
     def origin(self, owner: object) -> Origin:
         if (origin := self.known(owner)) is None:
             self.count += 1
-            setattr(owner, _ATTRIBUTE, origin := Origin(self._token, self.count, Place()))
+            origin = Origin(self._token, self.count, Place(), is_left_behind=was_built(owner))
+            self.left_behind += [owner] * origin.is_left_behind
+            setattr(owner, _ATTRIBUTE, origin)
         return origin
 
     def enter(self, key: object, size_bytes: int, owner: object) -> None:

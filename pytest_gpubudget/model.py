@@ -102,7 +102,13 @@ class Memory(Peaks):
     peak_step: int | None = None
     #: What each fixture held when the test began; included in the peaks.
     fixture_bytes: dict[str, int] = field(default_factory=dict)
-    #: On a GPU: the other tensors from before the test that it used; included in the peaks.
+    #: Why a peak within its limit proves nothing, though it is the same in every run.
+    elsewhere: str | None = None
+    #: What only the garbage collector freed: in all, and before the first step had ended.
+    collected_bytes: int = 0
+    collected_early_bytes: int = 0
+    #: The other tensors from before the test that it used; included in the peaks. Without a GPU,
+    #: only those that it would have made along with one that it used.
     earlier_bytes: int | None = None
     #: The part of the peaks that earlier tests added to shared fixtures.
     inherited_bytes: int = 0
@@ -184,6 +190,12 @@ class Run:
     clock_mhz: int | None = None
     #: It was taken in pytest's own process, as the GPU admits no other.
     shares_process: bool = False
+    #: How many threads the code gave torch. `threads` is less if the step was timed on one.
+    own_threads: int | None = None
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.threads < (self.own_threads or 0)
 
     @property
     def own_share(self) -> float:
@@ -193,6 +205,18 @@ class Run:
     @property
     def is_clear(self) -> bool:
         return self.least_s == self.cost_s and self.disturbance is None
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How the steps of one measurement are timed, to match what they are compared with."""
+
+    #: A GPU is waited for after each step.
+    step_by_step: bool = False
+    #: If the code gives torch this many threads, the steps are timed on one.
+    one_thread_of: int | None = None
+    #: The heap keeps large buffers too.
+    retains_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -275,16 +299,27 @@ class WorkBaseline:
 
 
 @dataclass(frozen=True)
+class GarbageBaseline:
+    #: The peak could have been higher by as much.
+    collected_bytes: int
+    #: The most that the allocated peak can be without what piles up between steps.
+    floor_bytes: int
+
+
+@dataclass(frozen=True)
 class MemoryBaseline(Peaks):
     torch: str = ""
     work: WorkBaseline | None = None
     composition: CompositionBaseline | None = None
     #: Bytes a step, by "device" or "host"; empty without a leak, and None if that is not known.
     leak_bytes: dict[str, int] | None = None
-    #: Whether a GPU's peaks include `Memory.earlier_bytes`.
+    #: Whether the peaks include `Memory.earlier_bytes`.
     counts_earlier: bool = False
     #: As in `Prediction`; None for the first version, and for peaks that are not predicted.
     rules: int | None = None
+    garbage: GarbageBaseline | None = None
+    #: The id that the test had before it was renamed, which no other test is then matched to.
+    formerly: str | None = None
 
 
 @dataclass(frozen=True)
@@ -306,6 +341,21 @@ class TimeBaseline:
     #: As in `Run`, on a GPU. Without `block`, the card was waited for after each step.
     block: int | None = None
     clock_mhz: int | None = None
+    #: As in `Run`. Without it, the heap kept large buffers between the steps.
+    own_threads: int | None = None
+    #: The step's time on one thread over its time on `own_threads`, where that is known.
+    speedup: float | None = None
+    #: It is the one run in pytest's own process, of a test that is not run again.
+    coarse: bool = False
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.threads < (self.own_threads or 0)
+
+    @property
+    def manner(self) -> Manner:
+        one_thread_of = self.own_threads if self.is_narrowed else None
+        return Manner(self.block is None, one_thread_of, retains_all=self.own_threads is None)
 
 
 @dataclass(frozen=True)

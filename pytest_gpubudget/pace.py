@@ -10,7 +10,7 @@ from pytest_gpubudget.model import TimeBaseline, Work
 REFERENCE_VERSION = 2
 PARTS = ("python", "dispatch", "products", "memory")
 #: The parts that use all of torch's threads.
-THREADED = ("products", "memory")
+THREADED = ("dispatch", "products", "memory")
 #: The left matrix of the "products" part, and the vector of the "memory" part.
 PRODUCT_SHAPE = (128, 384)
 MEMORY_ELEMENTS = 2**19

@@ -115,17 +115,17 @@ def is_enough(steps: Sequence[Step]) -> bool:
     if not steps or len(steps) % BLOCK:
         return False
     times_s = [_at_most(step) for step in steps]
-    if len(steps) >= MAX_STEPS or sum(step.wall_s for step in steps) >= _LATEST_S:
+    warm, took_s = steps[warmup_steps(times_s) :], sum(step.wall_s for step in steps)
+    costs = [seconds for step in warm if (seconds := cost(step)) is not None]
+    if len(steps) >= MAX_STEPS or took_s >= _LATEST_S * (3 if 0 < len(costs) < MIN_STEPS else 1):
         return True
-    warm = steps[warmup_steps(times_s) :]
     if len(warm) < 2 * BLOCK:
         return False
     first, last = times_s[-len(warm) :][:BLOCK], times_s[-BLOCK:]
     if median(first) > _WARMUP_FACTOR * median(last):  # It is still getting faster.
         return False
     if sum(step.wall_s for step in warm) >= _NOISY_S:
-        return True
-    costs = [seconds for step in warm if (seconds := cost(step)) is not None]
+        return not 0 < len(costs) < MIN_STEPS  # A busy machine has pauses, which may be enough.
     if len(costs) < 3 * BLOCK or sum(costs) < _STABLE_S:
         return False
     means = [fmean(block) for block in blocks(costs)]

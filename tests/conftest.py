@@ -60,6 +60,7 @@ def spend(monkeypatch):
     monkeypatch.setattr(clock, "cpu_time", lambda: cpu[0])
     monkeypatch.setattr(clock.Scheduler, "waits", lambda self: clock.Waits())
     monkeypatch.setattr(reference, "time_reference", lambda: dict.fromkeys(parts, 2e-4 * pace))
+    monkeypatch.setattr(reference, "time_python", lambda: 2e-4 * pace)
     with open(os.environ["LOG"], "a") as log:
         print("ran", os.getpid(), file=log)
 

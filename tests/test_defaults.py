@@ -45,7 +45,7 @@ def test_counters_hold_across_builds_of_a_release(suite, version, verdict):
             profiler(lambda: [mib(1).sum().item() for _ in range(int(knob("N", 1)))], steps=12)
     """)
     suite.update()
-    (path,) = (suite.path / "baselines").rglob("*.json")
+    (path,) = (suite.path / "baselines/memory").rglob("*.json")
     recorded = json.loads(path.read_text())["tests"]["test_it"]["default"]["torch"]
     path.write_text(path.read_text().replace(recorded, version.format(recorded.partition("+")[0])))
     assert suite.check(N=9).tests["test_it"].verdicts["work"] == verdict
@@ -122,3 +122,44 @@ def test_reports_do_not_hold_the_home_path(suite):
     assert "'~/data.bin'" in result.tests["test_it"].reason
     for name in ("report.json", "r.html", "r.md"):
         assert str(suite.path) not in (suite.path / name).read_text()
+
+
+def test_work_in_a_child_process_is_not_passed_unseen(predicting):
+    predicting.write("""
+        import multiprocessing, subprocess, sys
+        from torch.utils.data import DataLoader
+        pytestmark = pytest.mark.gpu_budget(mb=30)
+        def in_child(*args):
+            mib(1, "cuda")
+            child = multiprocessing.get_context("fork").Process(target=mib, args=args)
+            child.start(), child.join()
+            assert child.exitcode == 0
+        def test_fork(): in_child(100, "cuda")
+        def test_program():
+            mib(1, "cuda")
+            subprocess.run([sys.executable, "-c", "import torch, time; time.sleep(1)"], check=True)
+        def test_fork_on_the_host(): in_child(100)
+        @pytest.mark.parametrize("how", ["fork", "spawn"])
+        def test_loader(how):
+            for batch in DataLoader(torch.ones(4, 9), num_workers=1, multiprocessing_context=how):
+                batch.cuda()
+    """)
+    result = predicting.check(fresh=True)
+    verdicts = [test.verdicts["budget"] for test in result.tests.values()]
+    assert verdicts == ["inconclusive"] * 2 + ["pass"] * 3
+    assert "a child process used torch" in result.text
+
+
+def test_a_peak_outside_the_measured_call_is_named(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(mb=30)
+        @pytest.mark.parametrize("when", ["before", "after", "never"])
+        def test_it(profiler, when):
+            torch.ones(100 * (when == "before"), 2**18, device="cuda")
+            profiler(lambda: mib(2, "cuda"), steps=3)
+            torch.ones(100 * (when == "after"), 2**18, device="cuda")
+    """)
+    result = predicting.check()
+    before, after, never = (" ".join(test.warnings) for test in result.tests.values())
+    assert "(100.0 MiB from test_it.py:15), over its budget" in before and before in result.text
+    assert "(100.0 MiB from test_it.py:17)" in after and not never

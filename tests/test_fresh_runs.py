@@ -42,7 +42,7 @@ def test_from_recording_to_a_slowdown(timed):
     timed.write(FORMS)
     assert "step time none → 10.0 ms" in timed.update().text
     assert len(set(timed.processes("ran")) - {os.getpid()}) >= 8
-    assert len(timed.processes("started")) == (2 if sys.platform == "linux" else 9)
+    assert len(timed.processes("started")) == (1 if sys.platform == "linux" else 9)
     assert timed.leftovers() == []
     recorded = timed.baselines()
 
@@ -143,7 +143,7 @@ def test_workers_leave_the_sessions_files_alone_and_survive_threads_from_imports
     """)
     result = timed.update("-n", "1", "-W", "error", fresh=True)
     assert (result.ret, verdicts(result)) == (0, ["pass"] * 2)
-    assert len(timed.processes("started")) == (3 if sys.platform == "linux" else 10)
+    assert len(timed.processes("started")) == (2 if sys.platform == "linux" else 10)
 
 
 def test_where_forking_is_unsafe_each_run_has_a_worker_for_the_whole_suite(timed):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import MISSING, astuple, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from pytest_gpubudget.jsonfile import shown
 from pytest_gpubudget.model import (
     COUNTERS,
     Count,
+    GarbageBaseline,
     MemoryBaseline,
     TimeBaseline,
     WorkBaseline,
@@ -55,7 +56,7 @@ def _figures(baseline: Baseline | WorkBaseline) -> dict[str, Any]:
     figures = {k: v for k, v in vars(baseline).items() if v is not None and v is not False}
     if "work" in figures:
         figures["work"] = _figures(figures["work"])
-    for key in figures.keys() & {"composition", "profile"}:
+    for key in figures.keys() & {"composition", "profile", "garbage"}:
         figures[key] = vars(figures[key])
     for name, count in figures.pop("counts", {}).items():
         figures[name] = count.low if count.low == count.high else astuple(count)
@@ -101,7 +102,13 @@ def _memory(figures: dict[str, Any], where: str) -> MemoryBaseline:
         k: _whole(v, f"{where} > {k}") for k, v in figures.items() if k.startswith("peak")
     }
     work = _work(figures["work"], f"{where} > work") if "work" in figures else None
-    readers = {"composition": _composition, "leak_bytes": _leak_bytes, "rules": _whole}
+    readers: dict[str, Callable[[Any, str], object]] = {
+        "composition": _composition,
+        "leak_bytes": _leak_bytes,
+        "rules": _whole,
+        "garbage": _garbage,
+        "formerly": _text,
+    }
     details: dict[str, Any] = {
         key: read(figures[key], f"{where} > {key}")
         for key, read in readers.items()
@@ -119,6 +126,12 @@ def _table(value: object, where: str, read: Callable[[Any, str], Any]) -> dict[A
 def _leak_bytes(value: object, where: str) -> dict[str, int]:
     _expect_keys(sizes := _table(value, where, _whole), where, set(), known={"device", "host"})
     return sizes
+
+
+def _garbage(value: object, where: str) -> GarbageBaseline:
+    sizes = _table(value, where, _whole)
+    _expect_keys(sizes, where, required={item.name for item in fields(GarbageBaseline)})
+    return GarbageBaseline(**sizes)
 
 
 def _composition(value: object, where: str) -> CompositionBaseline:
@@ -165,15 +178,21 @@ def _count(value: object, where: str) -> Count:
 
 def _time(figures: dict[str, Any], where: str) -> TimeBaseline:
     known = {item.name for item in fields(TimeBaseline)}
-    optional = {"disturbed", "reference_version", "profile", "busy", "block", "clock_mhz"}
+    optional = {item.name for item in fields(TimeBaseline) if item.default is not MISSING}
     _expect_keys(figures, where, required=known - optional, known=known)
-    block, clock_mhz = (
+    block, clock_mhz, own_threads = (
         _whole(figures[key], f"{where} > {key}") if key in figures else None
-        for key in ("block", "clock_mhz")
+        for key in ("block", "clock_mhz", "own_threads")
     )
+    coarse = _flag(figures, "coarse", where)
     return TimeBaseline(
-        runs_ms=_times(figures["runs_ms"], f"{where} > runs_ms"),
-        raw_ms=_times(figures["raw_ms"], f"{where} > raw_ms"),
+        runs_ms=_times(figures["runs_ms"], f"{where} > runs_ms", coarse),
+        raw_ms=_times(figures["raw_ms"], f"{where} > raw_ms", coarse),
+        coarse=coarse,
+        own_threads=own_threads,
+        speedup=_positive(figures["speedup"], f"{where} > speedup")
+        if "speedup" in figures
+        else None,
         reference_ms=_by_part(figures["reference_ms"], f"{where} > reference_ms", or_zero=False),
         weights=_by_part(figures["weights"], f"{where} > weights", or_zero=True),
         threads=_whole(figures["threads"], f"{where} > threads"),
@@ -206,8 +225,8 @@ def _by_part(value: object, where: str, or_zero: bool) -> dict[str, float]:
     return figures
 
 
-def _times(value: object, where: str) -> tuple[float, ...]:
-    if not isinstance(value, list | tuple) or len(value) < 2:
+def _times(value: object, where: str, one_will_do: bool) -> tuple[float, ...]:
+    if not isinstance(value, list | tuple) or len(value) < 2 - one_will_do:
         raise BaselineError(f"{where} should list two or more times, not {shown(value)}")
     return tuple(_positive(time, where) for time in value)
 

@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,10 +50,24 @@ class Store:
 
     def get(self, key: Key) -> Entry:
         """One test's baselines. Each file is read once."""
-        path = self.path(key)
+        return self._file(self.path(key), key.kind).tests.get(key.nodeid.partition("::")[2], {})
+
+    def entries(self, kind: FileKind, environment: str) -> dict[str, Entry]:
+        """By node id, from the files that can be read."""
+        folder = self.root / kind / _safe(environment)
+        found: dict[str, Entry] = {}
+        sent = self._contents
+        for path in self._files(kind) if sent is None else (self.root / name for name in sent):
+            with suppress(BaselineError):
+                if path.is_relative_to(folder):
+                    file = self._file(path, kind)
+                    found |= {f"{file.module}::{test}": each for test, each in file.tests.items()}
+        return found
+
+    def _file(self, path: Path, kind: FileKind) -> BaselineFile:
         if path not in self._cache:
-            self._cache[path] = _decoded(path, self._content(path), key.kind)
-        return self._cache[path].tests.get(key.nodeid.partition("::")[2], {})
+            self._cache[path] = _decoded(path, self._content(path), kind)
+        return self._cache[path]
 
     def _content(self, path: Path) -> bytes | str | None:
         if self._contents is None:

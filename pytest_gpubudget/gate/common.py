@@ -10,9 +10,9 @@ from pytest_gpubudget.baselines.format import Entry, FileKind
 from pytest_gpubudget.details import Category, CompositionBaseline, ProfileBaseline
 from pytest_gpubudget.diagnose import memory as causes
 from pytest_gpubudget.errors import RunError
-from pytest_gpubudget.model import Check, Measurement, MemoryBaseline
+from pytest_gpubudget.model import Check, Manner, Measurement, MemoryBaseline, TimeBaseline
 from pytest_gpubudget.settings import Settings
-from pytest_gpubudget.verdict import ceiling, leak, memory, rules, timing, work
+from pytest_gpubudget.verdict import ceiling, coarse, leak, memory, rules, threads, timing, work
 from pytest_gpubudget.verdict.against import Against
 
 #: What one process measured, by name.
@@ -24,15 +24,14 @@ FRESH_RUN_TRACED = "a fresh process was under coverage or a debugger"
 class Reruns(Protocol):
     """Fresh processes for one test. Each call may raise RunError."""
 
-    def timed(self, index: int, step_by_step: Sequence[str]) -> Measured:
-        """The measurements that are named wait for a GPU after each step."""
+    def timed(self, index: int, manners: Mapping[str, Manner]) -> Measured: ...
 
     def counted(self, revision: bool) -> Measured:
         """Instrumented: with the counters, which a GPU's own run lacks, and sampled lines."""
 
     def of_revision(self) -> Measured: ...
 
-    def in_turns(self, index: int) -> tuple[Measured, Measured]:
+    def in_turns(self, index: int, manners: Mapping[str, Manner]) -> tuple[Measured, Measured]:
         """The work tree's side, and the revision's."""
 
 
@@ -87,10 +86,15 @@ class Trial:
         ]
         #: The floor of the timing gate; None if times are not gated.
         self.slowdown = settings.slowdown if settings.rerun else None
+        #: As that, for a test that is not run again.
+        self.coarse_slowdown = None if settings.rerun or settings.fake else settings.slowdown
         if settings.fake:
             self.judgement.not_checked.append("time is not measured on tensors without data")
-        elif settings.slowdown is not None and not settings.rerun:
-            self.judgement.not_checked.append("time is shown but not gated, as rerun is off")
+        elif self.coarse_slowdown is not None:
+            self.judgement.not_checked.append(
+                f"time fails only if repeated steps take {coarse.FACTOR} times as long, "
+                "as rerun is off"
+            )
         for measurement in measurements:
             checks = (memory.check_budget, memory.check_fit, memory.check_host)
             self.judgement.add(*(check(measurement, settings) for check in checks))
@@ -113,7 +117,7 @@ class Trial:
             index = min(len(samples.fresh) for samples in waiting)
             measured: Measured = {}
             try:
-                measured = self.reruns.timed(index, [s.name for s in waiting if s.step_by_step])
+                measured = self.reruns.timed(index, {s.name: s.manner for s in waiting})
                 error = "a fresh run lacked this measurement"
             except RunError as failure:
                 error = f"{failure}. If the test cannot run twice, mark it rerun=False"
@@ -125,6 +129,32 @@ class Trial:
                     samples.error = error if run is None else FRESH_RUN_TRACED
                 else:
                     samples.fresh.append(run)
+
+    def choose_threads(self, old: Mapping[str, TimeBaseline]) -> None:
+        """Sets each measurement's manner. Its first run on one thread tells what threads gain."""
+        by_name, trying = {m.name: m for m in self.judgement.measurements}, set()
+        for samples in self.samples:
+            manner, measurement = Manner(), by_name[samples.name]
+            if threads.has_a_choice(measurement):
+                least = threads.least_speedup(measurement)
+                if threads.are_worth_it(least, old.get(samples.name)):
+                    samples.speedup = least
+                else:
+                    manner = Manner(one_thread_of=samples.first.own_threads)
+                    trying.add(samples.name)
+            samples.time_in(manner)
+        self.take_runs(lambda samples: samples.name in trying and not samples.fresh)
+        for samples in (samples for samples in self.samples if samples.name in trying):
+            if not samples.fresh:  # The test may need its threads.
+                samples.time_in(Manner())
+                samples.error = None
+            elif not samples.first.is_narrowed:
+                speedup = threads.speedup(samples.fresh[0], samples.first)
+                if threads.are_worth_it(speedup, old.get(samples.name)):
+                    samples.time_in(Manner())
+                elif samples.first.overhead_s or not samples.first.is_clear:
+                    continue
+                samples.speedup = speedup
 
     def keep_runs(self) -> None:
         fresh = {samples.name: tuple(samples.fresh) for samples in self.samples}
@@ -196,7 +226,7 @@ class Trial:
         """With another measurement in place of a stored baseline."""
         if old.memory.peak_allocated_bytes is not None:
             counters = None if old.work is None else work.baseline_of(old.work, torch)
-            baseline = replace(memory.baseline_of(old.memory, self.settings, torch), work=counters)
+            baseline = replace(memory.baseline_of(old, self.settings, torch), work=counters)
             self.compare(measurement, self.with_details(baseline, old))
         elif measurement.memory.peak_allocated_bytes is not None:
             message = f"Memory cannot be compared: no tensor was seen in {self.against.name}"
@@ -229,13 +259,15 @@ def merged(own: Measurement, instrumented: Measurement) -> Measurement:
         )
         composition = composition if rest >= 0 else None
     is_whole = len(instrumented.series) == len(own.series)
+    # The card's figures alone cannot tell a longer batch from a tensor that is made longer.
+    is_unconfirmed = is_whole and own.leak and own.leak.where == "device" and not own.leak.holder
     return replace(
         own,
         work=instrumented.work,
         trace=instrumented.trace or own.trace,
         profile=instrumented.profile,
         composition=composition,
-        leak=instrumented.leak or own.leak,
+        leak=instrumented.leak or (None if is_unconfirmed else own.leak),
         series=tuple(
             replace(sample, peak_bytes=seen.peak_bytes, categories=seen.categories)
             for sample, seen in zip(own.series, instrumented.series, strict=True)

@@ -6,9 +6,10 @@ from pytest_gpubudget.details import ProfileBaseline
 from pytest_gpubudget.diagnose import time
 from pytest_gpubudget.errors import NoSuchTest, RunError
 from pytest_gpubudget.gate.common import FRESH_RUN_TRACED, Measured, Trial
-from pytest_gpubudget.model import Check, Kind, Verdict
+from pytest_gpubudget.model import Check, Kind, Manner, Measurement, Verdict
 from pytest_gpubudget.sampling import paired_costs
-from pytest_gpubudget.verdict import pairs
+from pytest_gpubudget.verdict import coarse, pairs
+from pytest_gpubudget.verdict.timing import Samples
 
 
 def check(trial: Trial) -> None:
@@ -35,10 +36,23 @@ def check(trial: Trial) -> None:
             _not_compared(trial, "no-baseline", message, measurement.name)
         else:
             trial.compare_with(measurement, old[measurement.name], trial.against.torch)
+    if trial.coarse_slowdown is not None:
+        for each in (each for each in judgement.measurements if each.name in old):
+            if baseline := coarse.baseline_of(old[each.name], trial.against.torch):
+                judgement.add(coarse.check(each, trial.coarse_slowdown, baseline, trial.against))
     if trial.slowdown is not None:
-        everything = [pairs.Pairs(samples.name) for samples in trial.samples if samples.name in old]
+        trial.choose_threads({})
+        everything = [
+            pairs.Pairs(s.name, manner=s.manner if _same_threads(s, old[s.name]) else Manner())
+            for s in trial.samples
+            if s.name in old
+        ]
         _take_pairs(trial, everything, trial.slowdown)
         judgement.add(*(pairs.check(each, trial.slowdown, trial.against) for each in everything))
+
+
+def _same_threads(samples: Samples, old: Measurement) -> bool:
+    return old.run is not None and old.run.own_threads == samples.first.own_threads
 
 
 def _not_compared(trial: Trial, verdict: Verdict, message: str, name: str | None = None) -> None:
@@ -58,7 +72,8 @@ def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) ->
             return
         sides: tuple[Measured, Measured] = ({}, {})
         try:
-            sides, error = trial.reruns.in_turns(index), "a fresh run lacked this measurement"
+            sides = trial.reruns.in_turns(index, {each.name: each.manner for each in waiting})
+            error = "a fresh run lacked this measurement"
         except RunError as failure:
             error = str(failure)
         for each in waiting:
@@ -70,6 +85,7 @@ def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) ->
                 each.error = FRESH_RUN_TRACED
                 continue
             new_s, old_s = paired_costs(new.steps, old.steps)
+            each.is_lopsided = new.run.shares_process
             each.new_s.append(new_s)
             each.old_s.append(old_s)
             each.disturbance = each.disturbance or new.run.disturbance or old.run.disturbance

@@ -74,8 +74,10 @@ class History:
         settings: Settings,
     ) -> None:
         """At the pace of the first point's machine."""
-        if times.disturbed:
+        if times.disturbed or times.coarse:
             return
+        if times.is_narrowed:
+            key = key._replace(environment=f"{key.environment}, on one thread")
         first = self._first_times.setdefault(key, times)
         moved = pace.moved_parts(first, times.threads, times.torch, times.reference_version)
         then = {part: ms / 1e3 for part, ms in first.reference_ms.items() if part not in moved}

@@ -61,6 +61,9 @@ class Backend(Protocol):
     def earlier_bytes(self) -> int:
         """The part of `live_bytes` that was there all along, but counts only since it was used."""
 
+    def collected_bytes(self) -> int:
+        """What only the garbage collector has freed so far."""
+
     def live_allocations(self) -> int | None: ...
 
     def release(self) -> None:

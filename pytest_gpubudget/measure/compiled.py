@@ -50,3 +50,8 @@ def _rebind(old: object, new: object) -> None:
         for module in getattr(codecache.PyCodeCache, "modules", ()):
             if vars(module).get("empty_strided_cpu") is old:
                 module.empty_strided_cpu = new
+
+
+def graphs() -> int:
+    """How many torch.compile has made in this process."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

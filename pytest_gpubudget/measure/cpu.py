@@ -82,6 +82,7 @@ class _Ledger:
     def _release(self, entry: Any) -> None:
         self._entries.pop(entry.key, None)
         self._freed.append(entry)
+        self._census.garbage.note_death(entry.size_bytes)
 
     def mark_peak(self, replaces: object = None) -> None:
         """`replaces` is an input that does not count if it is gone before the next operator."""
@@ -153,8 +154,11 @@ class CpuBackend(DispatchBackend):
         self._ledger.mark_peak()
 
     def _see_resized(self, storage: torch.UntypedStorage) -> None:
+        self._hold([storage])
+
+    def _hold(self, storages: Sequence[Any]) -> None:
         self._ledger.settle()
-        self._ledger.add([Block(storage, storage.nbytes(), storage.device)])
+        self._ledger.add(Block(each, each.nbytes(), each.device) for each in storages)
         self._ledger.mark_peak()
 
     def peaks(self) -> Peaks:
@@ -180,6 +184,7 @@ class CpuBackend(DispatchBackend):
             unavailable=unavailable,
             incomplete=incomplete,
             fixture_bytes=self._fixture_bytes,
+            earlier_bytes=self._rest_bytes,
         )
 
     def release(self) -> None:

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from pytest_gpubudget import locks
+from pytest_gpubudget.garbage import Garbage
 from pytest_gpubudget.measure import card_peaks, clock
 from pytest_gpubudget.measure.blocks import BlockWatch
 from pytest_gpubudget.measure.card_peaks import CardPeaks
@@ -116,6 +117,7 @@ class CudaBackend(CardMemory):
         self._cards = [each.card for each in (self, *self.others)]
         self._queue = CardQueue(self._cards)
         self._trials = Trials(self._cards, _release_workspaces)
+        self._garbage = Garbage()
 
     @property
     def slows_steps(self) -> bool:
@@ -129,7 +131,8 @@ class CudaBackend(CardMemory):
         for each in (self, *self.others):
             each.begin(holdings, earlier)
         del holdings
-        with card_peaks.keeping(self._cards), earlier.watching():
+        garbage = self._garbage.watching(lambda: self.card.read("current").allocated)
+        with card_peaks.keeping(self._cards), earlier.watching(), garbage:
             try:
                 self._trials.install()
                 yield
@@ -157,6 +160,9 @@ class CudaBackend(CardMemory):
 
     def earlier_bytes(self) -> int:
         return self.earlier.used_bytes[self.device]
+
+    def collected_bytes(self) -> int:
+        return self._garbage.collected_bytes
 
     def release(self) -> None:
         release_memory(self.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import re
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from pytest_gpubudget.census import Census
-from pytest_gpubudget.measure import clock, compiled, work
+from pytest_gpubudget.census import Census, was_built
+from pytest_gpubudget.measure import clock, compiled, kept, work
 from pytest_gpubudget.measure.card_queue import is_capturing
 from pytest_gpubudget.measure.origins import Origins
 from pytest_gpubudget.measure.tensors import Holding
@@ -79,6 +80,8 @@ class _Mode(TorchDispatchMode):
                 if gap is not None:
                     timed = operator.name, backend.kernel_s, operator.syncs
                     backend.timeline.add(gap, timed, use)
+        if backend.census.left_behind:
+            backend.count_the_rest()
         return result
 
 
@@ -111,6 +114,30 @@ class DispatchBackend(ABC):
         self.census = Census()
         self.origins = Origins(self.census)
         self.timeline = Timeline(self.origins)
+        self._wholes: dict[int, list[list[weakref.ref[Any]]]] | None = None
+        self._rest_bytes = 0
+
+    def count_the_rest(self) -> None:
+        """Of what the test has come upon: run alone, it would have built that whole."""
+        found = self.census.left_behind
+        with torch._C._DisableTorchDispatch():
+            self._wholes = kept.wholes() if self._wholes is None else self._wholes
+        owners = [
+            each() for owner in found for whole in self._wholes.pop(id(owner), ()) for each in whole
+        ]
+        before = self.live_bytes()
+        self._hold([o for o in owners if was_built(o) and self.census.known(o) is None])
+        self._rest_bytes += max(0, self.live_bytes() - before)
+        found.clear()
+
+    @abstractmethod
+    def _hold(self, storages: Sequence[Any]) -> None: ...
+
+    @abstractmethod
+    def live_bytes(self) -> int: ...
+
+    def collected_bytes(self) -> int:
+        return self.census.garbage.collected_bytes
 
     @abstractmethod
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -165,6 +192,7 @@ class DispatchBackend(ABC):
         gc.collect(1)
         self._start_afresh()
         self._fixture_bytes = self._begin(holdings)
+        self.census.left_behind.clear()
         del holdings
         try:
             self._install()
@@ -176,6 +204,7 @@ class DispatchBackend(ABC):
     def _install(self) -> None:
         self._hooks.enter_context(compiled.reporting_buffers(self._see_buffer))
         self._hooks.enter_context(self.origins.watching())
+        self._hooks.enter_context(self.census.garbage.watching())
         self._watch_resizing()
         self._hooks.enter_context(patched(_Mode, "backend", self))
         self._hooks.enter_context(in_new_threads(lambda: pushed(_Mode())))  # type: ignore[no-untyped-call]

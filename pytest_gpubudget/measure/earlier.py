@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from pytest_gpubudget.measure import kept
 from pytest_gpubudget.measure.card_peaks import CardPeaks
 from pytest_gpubudget.measure.origins import sequence_number
 from pytest_gpubudget.measure.tensors import reachable
@@ -53,6 +54,7 @@ class EarlierTensors:
         self._gradients: set[int] = set()
         self._graphs = sequence_number()
         self._settled: set[torch.device] = set()
+        self._wholes: dict[int, list[list[weakref.ref[Any]]]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -71,6 +73,8 @@ class EarlierTensors:
 
     def _watch_all(self) -> None:
         found = [(t, b) for t, b in _on_cards() if self._cards[b.device].is_foreign(b)]
+        if any(id(block.owner) not in _IMPORTED for _, block in found):
+            self._wholes = kept.wholes()
         keys = {id(tensor): id(block.owner) for tensor, block in found}
         with torch._C.DisableTorchFunction():
             gradients = [keys.get(id(t.grad)) if _is_weight(t) else None for t, _ in found]
@@ -92,6 +96,11 @@ class EarlierTensors:
             self._settled.add(card.device)
             card.settle()
         self.used_bytes[card.device] += card.claim_at(storage.address, storage.size_bytes)
+        if key not in _IMPORTED:  # Run alone, the test would have made the rest too.
+            rest = {id(each()) for whole in self._wholes.pop(key, ()) for each in whole}
+            for other in (rest & self._storages.keys()).difference(_IMPORTED):
+                self._wholes.pop(other, None)
+                self._use(other)
 
     def _freed(self, key: int) -> None:
         if key in self._gradients:

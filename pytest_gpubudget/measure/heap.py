@@ -19,7 +19,6 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 # glibc's settings cannot be read back. These are the ones that it adapts to by itself.
 _ORDINARY = {_TRIM_THRESHOLD: 64 * MIB, _MMAP_THRESHOLD: 32 * MIB, _MMAP_MAX: 65536}
-_RETAINING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 
 
 def reset() -> None:
@@ -31,10 +30,14 @@ def reset() -> None:
 
 
 @contextmanager
-def retaining() -> Iterator[None]:
-    """Freed memory is kept for the next step, as a GPU's caching allocator would keep it."""
+def retaining(large_too: bool = False) -> Iterator[None]:
+    """Freed memory is kept for the next step, as a GPU's caching allocator would keep it.
+
+    But not buffers that glibc always maps: small objects split their gaps, and the heap grows.
+    """
     if libc := _glibc():
-        for parameter, value in _RETAINING.items():
+        settings = _ORDINARY | {_TRIM_THRESHOLD: -1} | ({_MMAP_MAX: 0} if large_too else {})
+        for parameter, value in settings.items():
             libc.mallopt(parameter, value)
     try:
         yield

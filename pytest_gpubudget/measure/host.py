@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -26,7 +27,8 @@ class HostMemory:
     high-water mark is used, which misses no spike.
     """
 
-    def __init__(self, exact: bool) -> None:
+    def __init__(self, exact: bool, look_at_children: Callable[[], None]) -> None:
+        self._look_at_children = look_at_children
         self._exact = exact
         self._process = psutil.Process()
         self._has_mark = False
@@ -49,6 +51,7 @@ class HostMemory:
 
     def sample(self, children: bool) -> None:
         if children:
+            self._look_at_children()
             self._children_bytes = sum(
                 max(0, size - self._children_at_start.get(pid, 0))
                 for pid, size in self._read_children().items()

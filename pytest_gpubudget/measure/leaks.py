@@ -40,9 +40,11 @@ def device_growth(samples: Sequence[Sample]) -> float | None:
     """Bytes a step. The count of allocations shows a small leak among batches of varying size."""
     if (rate := trend.rise([(s.step, s.live_bytes) for s in samples])) is not None:
         return rate
-    if trend.rise([(s.step, s.allocations or 0) for s in samples]) is not None:
-        return 0.0
-    return None
+    return 0.0 if _has_more_tensors(samples) else None
+
+
+def _has_more_tensors(samples: Sequence[Sample]) -> bool:
+    return trend.rise([(s.step, s.allocations or 0) for s in samples]) is not None
 
 
 class _Suspect(NamedTuple):
@@ -84,7 +86,9 @@ class LeakFinder:
         leak = replace(leak, nodes_per_step=round(nodes / steps, 1))
         if not self._found:  # Sizes that vary can rise by chance, but hardly in every step.
             falls = any(a.live_bytes > b.live_bytes for a, b in itertools.pairwise(later))
-            return None if on_device is not None and falls else leak
+            # With a census, a tensor that is made longer is a suspect. This is a longer batch.
+            is_replaced = self._census is not None and not _has_more_tensors(samples)
+            return None if on_device is not None and (falls or is_replaced) else leak
         suspect, holder = self._found[-1]
         if holder.is_bounded:
             return None

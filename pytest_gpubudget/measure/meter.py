@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -13,16 +13,17 @@ from torch.optim import Optimizer
 
 from pytest_gpubudget.measure import clock, heap, reference
 from pytest_gpubudget.measure.backend import Backend
+from pytest_gpubudget.measure.children import Children
 from pytest_gpubudget.measure.collectives import Collectives
 from pytest_gpubudget.measure.dispatch import DispatchBackend
 from pytest_gpubudget.measure.host import HostMemory
 from pytest_gpubudget.measure.optimizers import after_each_step, around_each_step
+from pytest_gpubudget.measure.outside import Outside
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
-from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.model import Manner, Measurement
 from pytest_gpubudget.ranks import launched
-from pytest_gpubudget.sampling import BLOCK
 from pytest_gpubudget.settings import Settings
 
 DEFAULT_NAME = "default"
@@ -36,7 +37,7 @@ class Meter:
     """Takes measurements while it is `active`.
 
     Without `tracks`, as in a fresh run, it only times. Memory figures in `known` replace its own.
-    The measurements named in `step_by_step` wait for a GPU after each step, as their baselines did.
+    `manners` says by name how to time a measurement, to match its baseline.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Meter:
         known: Mapping[str, Measurement] | None = None,
         turns: Turns | None = None,
         progress: Callable[[str], None] | None = None,
-        step_by_step: Collection[str] = (),
+        manners: Mapping[str, Manner] | None = None,
     ) -> None:
         self.backend = backend
         self.settings = settings or Settings()
@@ -65,12 +66,14 @@ class Meter:
         self._known = known or {}
         self.turns = turns
         self._progress = progress
-        self._step_by_step = step_by_step
+        self._manners = manners or {}
         self.is_rank = launched.root_pid() is not None
         self._collectives = Collectives(backend.device) if self.is_rank and tracks else None
         if self._collectives is not None and isinstance(backend, DispatchBackend):
             backend.before_allocating = self._collectives.settle
         self._host: HostMemory | None = None
+        self._children: Children | None = None
+        self.outside = Outside(backend)
         self._is_active = False
         self._open: list[Recording] = []
         self._body: Recording | None = None
@@ -90,14 +93,17 @@ class Meter:
                 if self._exact_host:
                     gc.collect()
                 heap.reset()
-                self._host = HostMemory(self._exact_host)
+                self._children = Children(self.backend)
+                self._host = HostMemory(self._exact_host, self._children.look)
+                stack.enter_context(self._children.watching())
                 stack.enter_context(self._host.sampling())
                 stack.enter_context(self.backend.tracking([*self._holdings(), *extra()]))
                 stack.enter_context(around_each_step(self._count_parameters, lambda _: None))
             if self._collectives is not None:
                 stack.enter_context(self._collectives.watching())
             if not self._exact_host:
-                stack.enter_context(heap.retaining())
+                large_too = any(manner.retains_all for manner in self._manners.values())
+                stack.enter_context(heap.retaining(large_too))
             self._is_active = True
             try:
                 yield
@@ -122,6 +128,8 @@ class Meter:
                 with suppress(RuntimeError):  # The card is lost, and the test's error says more.
                     self._end_body()
                 raise
+            if self.tracks and not self._open:
+                self.outside.read(self.measurements)
             self._end_body()
 
     def _end_body(self) -> None:
@@ -158,14 +166,17 @@ class Meter:
 
     def for_a_rank(self, name: str) -> dict[str, Any]:
         """The arguments of a meter like this one. What it calls the default is `name` here."""
-        own = {DEFAULT_NAME: self._known[name]} if name in self._known else {}
+
+        def renamed(by_name: Mapping[str, Any]) -> dict[str, Any]:
+            return {**by_name, **({DEFAULT_NAME: by_name[name]} if name in by_name else {})}
+
         return {
             "settings": self.settings,
             "exact_host": self._exact_host,
             "tracks": self.tracks,
             "with_reference": self.with_reference,
-            "known": {**self._known, **own},
-            "step_by_step": [*self._step_by_step, *[DEFAULT_NAME] * (name in self._step_by_step)],
+            "known": renamed(self._known),
+            "manners": renamed(self._manners),
         }
 
     def adopt(self, measurement: Measurement) -> Measurement:
@@ -182,6 +193,8 @@ class Meter:
         if self._host is not None:
             for recording in self._open:
                 recording.read_peaks()
+            if not self._open:
+                self.outside.read(self.measurements)
             self.backend.reset_peaks()
             self._host.reset_peak()
         self._open.append(
@@ -192,9 +205,11 @@ class Meter:
                 self.with_reference,
                 self.settings,
                 self._collectives,
-                block=1 if name in self._step_by_step else BLOCK,
+                self._manners.get(name, Manner()),
             )
         )
+        if not self.tracks:
+            self._open[-1].narrow()
         return self._open[-1]
 
     def begin_step(self, recording: Recording) -> None:
@@ -220,7 +235,7 @@ class Meter:
     def edge_of_a_section(self) -> float:
         """The time, once the device has caught up. A fresh run is for the step's time alone."""
         asked = clock.now()
-        if self.tracks or self._step_by_step:
+        if self.tracks or any(manner.step_by_step for manner in self._manners.values()):
             self.backend.synchronize()
         now = clock.now()
         for recording in self._open:
@@ -241,6 +256,12 @@ class Meter:
             self._open.remove(recording)
             is_paired = self.turns is not None or (self.is_rank and not self.tracks)
             measurement = recording.finish(is_paired, may_wait=self._can_fail_on_time)
+            if (run := measurement.run) and self.tracks and not self.with_reference:
+                run = replace(run, reference_s={"python": reference.time_python()})
+                measurement = replace(measurement, run=run)
+            if self._children is not None and (elsewhere := self._children.uncounted()):
+                memory = replace(measurement.memory, elsewhere=elsewhere)
+                measurement = replace(measurement, memory=memory)
             if self.settings.fake:  # Nothing was computed.
                 measurement = replace(measurement, run=None, times_s=(), losses=())
             self.adopt(measurement)

@@ -111,6 +111,10 @@ class PredictedBackend(DispatchBackend):
         if self._tracer.has(storage):
             self._tracer.put([(storage, storage.nbytes())], not self._tracer.was_given(storage))
 
+    def _hold(self, storages: Sequence[Any]) -> None:
+        there = sorted(filter(MARKS.has, storages), key=MARKS.order)
+        self._tracer.put((storage, storage.nbytes()) for storage in there)
+
     @property
     def restarts(self) -> int:
         return self._tracer.restarts
@@ -148,6 +152,7 @@ class PredictedBackend(DispatchBackend):
             unavailable={metric: reason for metric, size in figures.items() if not size},
             incomplete=incomplete,
             fixture_bytes=self._fixture_bytes,
+            earlier_bytes=self._rest_bytes,
             fragmentation=allocator.fragmentation() if reserved else None,
             allocator_retries=allocator.retries - self._retries,
             prediction=Prediction(

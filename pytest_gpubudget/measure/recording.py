@@ -9,6 +9,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import psutil
+import torch
 
 from pytest_gpubudget.details import Snapshot
 from pytest_gpubudget.measure import clock
@@ -20,7 +21,8 @@ from pytest_gpubudget.measure.losses import Losses
 from pytest_gpubudget.measure.tallies import Running
 from pytest_gpubudget.measure.timing import Span
 from pytest_gpubudget.measure.tracing import Tracing
-from pytest_gpubudget.model import Host, Measurement, Memory, Metric, Peaks
+from pytest_gpubudget.model import Host, Manner, Measurement, Memory, Metric, Peaks
+from pytest_gpubudget.sampling import BLOCK
 from pytest_gpubudget.settings import Settings
 
 #: A peak that grew by this share within the last few steps has not levelled off.
@@ -42,7 +44,7 @@ class Recording:
         with_reference: bool,
         settings: Settings,
         collectives: Collectives | None,
-        block: int,
+        manner: Manner,
     ) -> None:
         self.name = name
         self.items: float | None = None
@@ -53,7 +55,9 @@ class Recording:
         self.times_s: list[float] = []
         self.warmup = 0
         self._backend = backend
-        self._block = block
+        self._block = 1 if manner.step_by_step else BLOCK
+        self._one_thread_of = manner.one_thread_of
+        self._is_narrowed = False
         self._host = host
         #: Where the reported steps end, if some were taken only for the timing gate.
         self.reported_until: int | None = None
@@ -72,10 +76,26 @@ class Recording:
         self._others_peaks = [Peaks()] * len(backend.others)
         self._peak_step: int | None = None
         self._last_rise = 0
+        self._collected_early: int | None = None
         self._window = Measurement(name, Memory())
         self._host_bytes: int | None = None
         self._cpu_s, self._io_wait_s, self._opened = _cpu_s(), _io_wait_s(), clock.now()
         self._new_stopwatch(with_reference)
+
+    @property
+    def would_narrow(self) -> bool:
+        return self._one_thread_of == torch.get_num_threads()
+
+    def narrow(self) -> None:
+        """From here to the end of the measurement, torch has one thread if the manner says so."""
+        if self.would_narrow:
+            self._is_narrowed = True
+            torch.set_num_threads(1)
+
+    def _widen(self) -> None:
+        if self._is_narrowed and self._one_thread_of and torch.get_num_threads() == 1:
+            torch.set_num_threads(self._one_thread_of)
+        self._is_narrowed = False
 
     def start_timing(self, with_reference: bool) -> None:
         """Only the steps from here on go into the run."""
@@ -114,6 +134,8 @@ class Recording:
             if self._collectives is not None:
                 self._collectives.settle()
             self._read_device(step=self.count)
+            if self._collected_early is None:
+                self._collected_early = self._backend.collected_bytes()
             self._inspection.end_step()
 
     def settle(self) -> None:
@@ -192,6 +214,7 @@ class Recording:
         return replace(used[worst], devices=devices, worst=worst)
 
     def discard(self) -> None:
+        self._widen()
         if self._collectives is not None:
             self._collectives.discard()
         if self._inspection is not None:
@@ -201,7 +224,13 @@ class Recording:
         """`has_ended` says that the measured code has returned, and its variables are gone."""
         if self._inspection is not None:
             self.read_peaks()
-            memory = replace(self._memory(), window_steps=self.count)
+            # The set-up's garbage counts too: it may as well have been there in the first step.
+            memory = replace(
+                self._memory(),
+                window_steps=self.count,
+                collected_bytes=self._backend.collected_bytes(),
+                collected_early_bytes=self._collected_early or 0,
+            )
             self._window = self._inspection.close(Measurement(self.name, memory), has_ended)
             self._host = self._inspection = None
 
@@ -225,12 +254,13 @@ class Recording:
             run = replace(
                 run, step_s=step_s, was_predicting=was_predicting, was_traced=clock.is_traced()
             )
+        self._widen()
         return replace(
             self._window,
             # The system counts CPU time in ticks, so a very short measurement has none.
             host=Host(self._host_bytes, round(cpu_percent, 1) or None, io_wait_percent),
             gpu=gpu,
-            run=run,
+            run=run and replace(run, own_threads=torch.get_num_threads()),
             steps=tuple(steps) if keep_steps else (),
             times_s=tuple(self.times_s[self.warmup : self.reported_until]),
             losses=tuple(self.losses.values),

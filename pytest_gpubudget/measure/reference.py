@@ -46,6 +46,18 @@ def time_reference() -> dict[str, float]:
         return times
 
 
+def time_python() -> float:
+    """The Python part alone, which needs no buffer and no thread."""
+    began = clock.cpu_time()
+    for _ in range(_ROUNDS):
+        _python()
+    return max(clock.cpu_time() - began, 1e-9) / _ROUNDS
+
+
+def _python() -> None:
+    json.dumps(json.loads(_TEXT))
+
+
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     with (
@@ -76,7 +88,7 @@ def _parts() -> dict[str, Callable[[], object]]:
             hidden = (hidden - hidden.mean(1, keepdim=True)).square().t().contiguous().t()
 
     return {
-        "python": lambda: json.dumps(json.loads(_TEXT)),
+        "python": _python,
         "dispatch": dispatch,
         "products": lambda: mm(left, right, out=product),
         "memory": lambda: add(source, source, out=target),

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 
+from pytest_gpubudget.measure import compiled
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.optimizers import Accumulation
 from pytest_gpubudget.measure.recording import Recording
@@ -66,9 +67,12 @@ class Repeater:
                 with meter.turns.on_the_shared_core():
                     self.take(meter.turns.steps(meter.known_of(recording)))
                 return
-            if self._wants_plain_steps():
+            if self._wants_plain_steps() or recording.would_narrow:
                 self._take_plain(min(max(BLOCK, round(_PLAIN_S / self._times_s[-1])), 20 * BLOCK))
                 recording.reported_until = recording.count
+                # Compiled code would compile again for another number of threads.
+                if not compiled.graphs():
+                    recording.narrow()
             recording.start_timing(meter.with_reference)
             while not is_enough(recording.stopwatch.steps):
                 for _ in range(BLOCK):

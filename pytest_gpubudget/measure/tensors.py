@@ -27,7 +27,9 @@ class Holding:
     inherited: list[Block]
 
 
-def reachable(roots: Iterable[object], through_globals: bool = False) -> list[Block]:
+def reachable(
+    roots: Iterable[object], through_globals: bool = False, with_gradients: bool = True
+) -> list[Block]:
     """The allocations that these objects keep alive, gradients included.
 
     The walk does not enter modules, classes, stack frames or pytest's own objects, since
@@ -48,6 +50,7 @@ def reachable(roots: Iterable[object], through_globals: bool = False) -> list[Bl
             if role is _Role.TENSOR:
                 assert isinstance(thing, torch.Tensor)
                 found.update((id(block.owner), block) for block in blocks_of(thing))
+                stack.append(thing.grad if with_gradients and thing.is_leaf else None)
             stack.extend(_contents(thing, role))
             if through_globals and role is _Role.FUNCTION:
                 stack.extend(_named_globals(thing))
@@ -91,7 +94,7 @@ def _named_globals(function: Any) -> list[object]:
 
 def _contents(thing: Any, role: _Role) -> list[object]:
     if role is _Role.TENSOR:
-        return [vars(thing), thing.grad if thing.is_leaf else None]
+        return [vars(thing)]
     if role is _Role.FUNCTION:
         return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
     if role is _Role.GENERATOR and thing.gi_frame is not None:

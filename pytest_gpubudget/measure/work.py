@@ -16,6 +16,7 @@ import torch
 
 from pytest_gpubudget.census import Line
 from pytest_gpubudget.frames import is_users, place
+from pytest_gpubudget.measure import compiled
 from pytest_gpubudget.measure.flops import Formula, formula_for
 from pytest_gpubudget.model import COUNTERS, Count, Work
 
@@ -121,7 +122,7 @@ class StepCounts:
 
     def begin_step(self) -> None:
         if len(self._steps) < MAX_STEPS:
-            self._before, self._compiles = self._snapshot(), _graphs_compiled()
+            self._before, self._compiles = self._snapshot(), compiled.graphs()
 
     def end_step(self) -> None:
         if len(self._steps) >= MAX_STEPS:
@@ -130,7 +131,7 @@ class StepCounts:
         if len(self._steps) < 2:
             self._first = self._before
         step = {n: sum(self._last[n].values()) - sum(self._before[n].values()) for n in COUNTERS}
-        self._steps.append(step | {"recompiles": max(0, _graphs_compiled() - self._compiles)})
+        self._steps.append(step | {"recompiles": max(0, compiled.graphs() - self._compiles)})
         if len(self._steps) == MAX_STEPS:
             self._counter.readers.discard(self)
 
@@ -170,7 +171,3 @@ class StepCounts:
 def _line(site: Site) -> str:
     _, file, line = site
     return place(file, line) if file else "in a library"
-
-
-def _graphs_compiled() -> int:
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

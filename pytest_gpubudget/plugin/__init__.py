@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 from _pytest.config import ConftestImportFailure
 
-from pytest_gpubudget.plugin import marker, options
+from pytest_gpubudget.plugin import marker, options, rooting
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +30,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, object, object]:
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str]
+) -> Generator[None, object, object]:
+    if rooting.start_again_if_misled(early_config, args):
+        return (yield)
     if "PYTEST_XDIST_WORKER" in os.environ and options.leaves_the_card_open(early_config):
         from pytest_gpubudget.spreading import spread
 
@@ -53,8 +57,10 @@ def _redirect(config: pytest.Config) -> Redirection | None:
     is_wanted = options.asks_to_measure(config) or options.value_of(config, "gpubudget_redirect")
     if not is_wanted or options.PLAIN_VARIABLE in os.environ:
         return None
-    from pytest_gpubudget.plugin import redirection
+    from pytest_gpubudget.plugin import redirection, seeding
 
+    if options.asks_to_measure(config) and not config.pluginmanager.has_plugin(seeding.NAME):
+        config.pluginmanager.register(seeding.Seeding(config), seeding.NAME)
     if not config.pluginmanager.has_plugin(redirection.NAME):
         config.pluginmanager.register(redirection.Redirection(config), redirection.NAME)
     return redirection.of(config)
@@ -106,10 +112,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
             plugins.register(bystanders := Bystanders(config, redirection))
             judge.fresh.left_out.append(bystanders)
-    if option.gpubudget_prune:
-        from pytest_gpubudget.plugin.prune import Inventory
-
-        plugins.register(Inventory(config), Inventory.NAME)
     if hasattr(config, "workerinput") or (world and world.rank):  # One process writes and reports.
         return
     if options.is_measuring(config) or option.gpubudget_strict or option.gpubudget_report:

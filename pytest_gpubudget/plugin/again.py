@@ -48,6 +48,7 @@ def run_again(
         plugins.register(once)
         stack.callback(plugins.unregister, once)
         stack.enter_context(patched(observer, "further", further))
+        stack.enter_context(patched(item.config.option, "runxfail", True))
         stack.enter_context(_left_as_it_is(item))
         stack.enter_context(held.intercepting(item, dict.fromkeys(_REPORTING, _ignore), True))
         protocol = plugins.subset_hook_caller("pytest_runtest_protocol", without)

@@ -24,7 +24,7 @@ from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.runs import descriptors, forking
 from pytest_gpubudget.runs.journal import Journal
 from pytest_gpubudget.runs.pool import Launch, Pool
-from pytest_gpubudget.runs.reruns import Overlap, Request, unwrapped
+from pytest_gpubudget.runs.reruns import Overlap, Request, sharing_a_process, unwrapped
 from pytest_gpubudget.runs.revision import Revision
 from pytest_gpubudget.runs.server import Server
 from pytest_gpubudget.runs.sides import Sides
@@ -151,10 +151,7 @@ class FreshRuns:
     def here(self, item: pytest.Item, request: Request) -> dict[str, Measurement]:
         with self.journal().recording():
             reply = again.run_again(item, self._observer, request, without=self.left_out)
-        return {
-            name: replace(each, run=each.run and replace(each.run, shares_process=True))
-            for name, each in unwrapped(reply).items()
-        }
+        return sharing_a_process(unwrapped(reply))
 
     def end_testing(self) -> None:
         if self._company is not None:

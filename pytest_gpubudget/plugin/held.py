@@ -40,7 +40,7 @@ def holding(
     hooks = item.ihook
 
     def log(report: pytest.TestReport) -> None:
-        if held or is_in_doubt(report):
+        if report.nodeid == item.nodeid and (held or is_in_doubt(report)):
             held.append(report)
         else:
             hooks.pytest_runtest_logreport(report=report)

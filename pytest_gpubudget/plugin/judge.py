@@ -89,13 +89,19 @@ class Judge(Observer):
         self._sharing.hold(count)
 
     def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
+        from pytest_gpubudget import environment
         from pytest_gpubudget.measure.meter import Meter
 
         if self.further is not None:
             return super().new_meter(item, has_profiler)
         settings = marker.settings_for(item, has_profiler)
+        backend, manners = self.backend_for(item, settings), None
+        if settings.rerun and options.mode(self._config) == "check":
+            described = environment.describe(backend.device, settings.gpu)
+            manners = stored.manners(self._store, described, item.nodeid)
         return Meter(
-            self.backend_for(item, settings),
+            backend,
+            manners=manners,
             settings=settings,
             holdings=lambda: self.holdings.of(item),
             exact_host=settings.host_bytes is not None,
@@ -130,14 +136,20 @@ class Judge(Observer):
 
         settings = marker.settings_for(item, has_profiler=self.profiler is not None)
         described = environment.describe(meter.backend.device, settings.gpu, ranks)
+        warnings = [*self.holdings.warnings, *redirection.of(self._config).warnings_for(item)]
+        comparisons = self.profiler.comparisons if self.profiler else []
+        # Both try out more than they report.
+        if not (comparisons or any(m.largest_batch is not None for m in meter.measurements)):
+            outside = meter.outside.warning(meter.measurements, settings.budget_bytes)
+            warnings += [outside] if outside else []
         return Case(
             item,
             meter.measurements,
             settings,
             described | {"against": self._revision and self._revision.label},
-            [*self.holdings.warnings, *redirection.of(self._config).warnings_for(item)],
+            warnings,
             self.profiler.extra_info if self.profiler else {},
-            self.profiler.comparisons if self.profiler else [],
+            comparisons,
         )
 
     def decide(self, case: Case, meter: Meter, error: BaseException | None) -> str | None:
@@ -207,18 +219,32 @@ class Judge(Observer):
         trial.check_ceiling(on_gpu or options.device_name(self._config) == "cpu")
         if self._revision is not None:
             revision.check(trial)
-        elif option.gpubudget_update:
-            stored.update(trial, self._store, environment, nodeid)
         else:
-            stored.check(trial, self._store, environment, nodeid)
+            self._by_baselines(trial, environment, nodeid)
         explain(trial)
         if self._proposes and failure_of(trial.judgement, self._config):
             stored.propose(trial, self._store, environment, nodeid)
         if option.gpubudget_full_runs and trial.slowdown is not None:
+            is_compared = any(c.kind == "time" and c.reference for c in trial.judgement.checks)
+            if not (is_compared or option.gpubudget_update):
+                trial.choose_threads({})
             trial.take_runs(lambda samples: len(samples.fresh) < timing.RUNS)
         if self._is_detailed(trial.judgement) and on_gpu:
             trial.judgement.measurements = trial.instrumented(trial.judgement.measurements)
         trial.keep_runs()
+
+    def _by_baselines(self, trial: Trial, environment: Mapping[str, Any], nodeid: str) -> None:
+        find = partial(self.renaming.former_id, self._store)
+        former = stored.former_id(trial, self._store, environment, nodeid, find)
+        if self._config.option.gpubudget_update:
+            stored.update(trial, self._store, environment, nodeid, former)
+        else:
+            stored.check(trial, self._store, environment, former or nodeid)
+            if former is not None:
+                trial.judgement.warnings.append(
+                    f"it was compared with the baseline of {former}, as it seems to have been "
+                    "renamed or moved: --update-baselines records it under its own name"
+                )
 
     def reruns_of(self, case: Case) -> common.Reruns:
         return Reruns(

@@ -14,6 +14,8 @@ import pytest
 
 from pytest_gpubudget.plugin import marker, options, redirection
 from pytest_gpubudget.plugin.holdings import Holdings
+from pytest_gpubudget.plugin.prune import Inventory
+from pytest_gpubudget.plugin.renaming import Renaming
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +40,11 @@ class Further:
 class Observer(ABC):
     def __init__(self, config: pytest.Config) -> None:
         self.holdings = Holdings()
+        inventory = Inventory(config)
+        self.renaming = Renaming(config, inventory)
         config.pluginmanager.register(self.holdings)
+        config.pluginmanager.register(inventory, Inventory.NAME)
+        config.pluginmanager.register(self.renaming)
         # Of the test that is running.
         self.meter: Meter | None = None
         self.profiler: Profiler | None = None
@@ -92,7 +98,7 @@ class Observer(ABC):
                 with_reference=not turns,
                 known=request.known,
                 turns=turns,
-                step_by_step=request.step_by_step,
+                manners=request.manners,
             )
         settings, holdings = (
             marker.settings_for(item, has_profiler),

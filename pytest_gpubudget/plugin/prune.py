@@ -9,6 +9,9 @@ from typing import Any
 
 import pytest
 
+from pytest_gpubudget.plugin import marker
+from pytest_gpubudget.plugin.rooting import id_of
+
 
 class Inventory:
     NAME = "gpubudget-inventory"
@@ -17,6 +20,8 @@ class Inventory:
         self._config = config
         #: The children of each module and class that was collected whole.
         self._children: dict[str, set[str]] = {}
+        #: Their measured tests, whether or not they are selected.
+        self.measured: set[str] = set()
         self._roots: list[Path] | None = None
 
     # Innermost, to see the children before --last-failed filters them.
@@ -26,20 +31,26 @@ class Inventory:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if report.passed and isinstance(collector, pytest.Module | pytest.Class):
-            self._children[collector.nodeid] = {child.nodeid for child in report.result}
+            self._children[id_of(collector)] = set(map(id_of, report.result))
+            items = (child for child in report.result if isinstance(child, pytest.Item))
+            self.measured.update(map(id_of, filter(marker.is_measured, items)))
         return report
 
     def pytest_collection_finish(self) -> None:
-        if (output := getattr(self._config, "workeroutput", None)) is not None:
+        output = getattr(self._config, "workeroutput", None)
+        if output is not None and self._config.option.gpubudget_prune:
             output[self.NAME] = self._children
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._children.update(getattr(node, "workeroutput", {}).get(self.NAME, {}))
 
+    def has_collected(self, module: str) -> bool:
+        return module in self._children
+
     def module_is_gone(self, nodeid: str) -> bool:
         module = nodeid.partition("::")[0]
-        if module in self._children:
+        if module in self._children or (self._config.rootpath / module).exists():
             return False
         # It may have been recorded under another root directory, above or below this one.
         return not any((folder / module).exists() for folder in self._possible_roots())

@@ -160,7 +160,8 @@ class Results:
             self._rescue(entries)
         if not errors and (saved := {key.nodeid for key, entry in entries.items() if entry}):
             self._notes.append(f"Baselines of {counted(len(saved), 'test')} are in {store.root}")
-        inventory = self._config.pluginmanager.get_plugin(Inventory.NAME)
+        is_pruning = self._config.option.gpubudget_prune
+        inventory = is_pruning and self._config.pluginmanager.get_plugin(Inventory.NAME)
         if inventory and not is_whole:
             self._notes.append("Nothing was pruned, as the tests did not run")
         elif inventory:

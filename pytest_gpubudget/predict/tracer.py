@@ -346,6 +346,7 @@ class Tracer:
     def _release(self, entry: Any) -> None:
         if self._entries.pop(entry.key, None) is not None:
             self._freed.append(entry)
+            self._census.garbage.note_death(entry.block.size if entry.block else 0)
 
     def _allocate(self, size: int, owner: object = None) -> Block | None:
         if not size:

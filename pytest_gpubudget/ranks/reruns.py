@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from pytest_gpubudget.errors import RunError
 from pytest_gpubudget.gate.common import Measured
-from pytest_gpubudget.model import Metric
+from pytest_gpubudget.model import Manner, Metric
 from pytest_gpubudget.ranks.exchange import Exchange
 from pytest_gpubudget.ranks.merging import Part, merge
 from pytest_gpubudget.ranks.spawning import free_port
@@ -29,8 +29,8 @@ class RankReruns:
     launch: Callable[[bool], Launch]
     timeout_s: float
 
-    def timed(self, index: int, step_by_step: Sequence[str]) -> Measured:
-        return self._run(False, "time", step_by_step)
+    def timed(self, index: int, manners: Mapping[str, Manner]) -> Measured:
+        return self._run(False, "time", manners)
 
     def counted(self, revision: bool) -> Measured:
         return self._run(revision, "work")
@@ -38,21 +38,21 @@ class RankReruns:
     def of_revision(self) -> Measured:
         return self._run(True, "memory")
 
-    def in_turns(self, index: int) -> tuple[Measured, Measured]:
+    def in_turns(self, index: int, manners: Mapping[str, Manner]) -> tuple[Measured, Measured]:
         """Whole runs take turns, as ranks that wait for each other cannot stop between steps."""
         first = self.exchange.gather(random.Random().random() < 0.5)[0]
-        sides = {revision: self._run(revision, "time") for revision in (first, not first)}
+        sides = {revision: self._run(revision, "time", manners) for revision in (first, not first)}
         return sides[False], sides[True]
 
     def _run(
         self,
         revision: bool,
         purpose: Literal["time", "memory", "work"],
-        step_by_step: Sequence[str] = (),
+        manners: Mapping[str, Manner] | None = None,
     ) -> Measured:
         port = self.exchange.gather(free_port())[0]
         known = {m.name: m for m in self.own.measurements}
-        request = Request(self.nodeid, purpose, known, step_by_step=step_by_step)
+        request = Request(self.nodeid, purpose, known, manners=manners or {})
         own = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
         pool = None
         try:

@@ -71,9 +71,7 @@ def _measurement(test: Json, measurement: Json) -> dict[str, Any]:
         "name": None if measurement["name"] == "default" else measurement["name"],
         "kind": figures.kind_of(measurement),
         "budget": _budget(test, measurement),
-        "step": format_duration(s)
-        if (s := time.get("value") or (measurement["step_ms"] or 0) / 1e3)
-        else "-",
+        "step": format_duration(s) if (s := summary.step_s_of(measurement, time)) else "-",
         "change": f"({format_change(time['change'])})" if time.get("change") is not None else "",
         "timeline": _timeline(test, measurement),
         "budget_label": test["budget_bytes"]

@@ -29,6 +29,13 @@ def rows(document: Json) -> Iterator[list[str]]:
             yield [test["nodeid"], *[_NOTHING] * 5, verdict_of(test, test["checks"])]
 
 
+def step_s_of(measurement: Json, time: Json) -> float:
+    """On the code's own threads: that of the check of time, unless it was taken on one."""
+    runs = filter(None, (measurement["run"], *measurement["fresh_runs"]))
+    is_narrowed = any(run["threads"] < (run.get("own_threads") or 0) for run in runs)
+    return float((not is_narrowed and time.get("value")) or (measurement["step_ms"] or 0) / 1e3)
+
+
 def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
     checks = [c for c in test["checks"] if c["measurement"] in (None, measurement["name"])]
     by_kind = {check["kind"]: check for check in checks}
@@ -38,7 +45,7 @@ def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
     step = _NOTHING
     if measurement["step_ms"] is not None:
         own_s = measurement["step_ms"] / 1e3
-        step_s = time.get("value") or own_s
+        step_s = step_s_of(measurement, time)
         step = format_duration(step_s)
         if measurement["step_includes_tracking"] and abs(step_s / own_s - 1) < 1e-9:
             step += "*"

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_gpubudget.errors import RunError
-from pytest_gpubudget.model import Measurement
+from pytest_gpubudget.model import Manner, Measurement
 from pytest_gpubudget.runs.channel import TURN
 from pytest_gpubudget.runs.line import Line
 from pytest_gpubudget.runs.pool import Pool
@@ -33,8 +33,8 @@ class Request:
     known: Mapping[str, Measurement]
     #: Given to both sides of a pair of runs, which then take turns.
     pair_seed: int | None = None
-    #: The measurements that wait for a GPU after each step.
-    step_by_step: Sequence[str] = ()
+    #: By the name of the measurement.
+    manners: Mapping[str, Manner] = field(default_factory=dict)
 
 
 @dataclass
@@ -57,9 +57,9 @@ class Reruns:
     here: Callable[[Request], Mapping[str, Measurement]]
     overlap: Overlap
 
-    def timed(self, index: int, step_by_step: Sequence[str]) -> Mapping[str, Measurement]:
+    def timed(self, index: int, manners: Mapping[str, Manner]) -> Mapping[str, Measurement]:
         self.progress(f"timing: fresh run {index + 1}")
-        request = Request(self.nodeid, "time", self.known, step_by_step=step_by_step)
+        request = Request(self.nodeid, "time", self.known, manners=manners)
         return self._run(False, request, index)
 
     def counted(self, revision: bool) -> Mapping[str, Measurement]:
@@ -85,10 +85,18 @@ class Reruns:
             raise RunError(ONE_PROCESS)
         return self.here(request)
 
-    def in_turns(self, index: int) -> tuple[Mapping[str, Measurement], Mapping[str, Measurement]]:
+    def in_turns(
+        self, index: int, manners: Mapping[str, Manner]
+    ) -> tuple[Mapping[str, Measurement], Mapping[str, Measurement]]:
         self.progress(f"timing: pair {index + 1}")
         chance = random.Random()  # Its own, as the global one is the user's.
-        request = Request(self.nodeid, "time", self.known, pair_seed=chance.getrandbits(16))
+        request = Request(self.nodeid, "time", self.known, chance.getrandbits(16), manners)
+        new, old = self._pair(request, index, chance)
+        return sharing_a_process(new) if isinstance(self.pool(False), Spare) else new, old
+
+    def _pair(
+        self, request: Request, index: int, chance: random.Random
+    ) -> tuple[Mapping[str, Measurement], Mapping[str, Measurement]]:
         if self.overlap.is_possible:
             with suppress(RunError):
                 return self._side_by_side(request, index, chance)
@@ -131,3 +139,10 @@ def unwrapped(reply: Mapping[str, Measurement] | RunError) -> Mapping[str, Measu
     if isinstance(reply, RunError):
         raise reply
     return reply
+
+
+def sharing_a_process(measured: Mapping[str, Measurement]) -> dict[str, Measurement]:
+    return {
+        name: replace(each, run=each.run and replace(each.run, shares_process=True))
+        for name, each in measured.items()
+    }

@@ -9,6 +9,7 @@ from functools import partial
 from pytest_gpubudget.model import Check, Measurement, Memory, MemoryBaseline, Metric, Verdict
 from pytest_gpubudget.settings import DEFAULT_GROWTH, Settings
 from pytest_gpubudget.units import format_excess, format_size
+from pytest_gpubudget.verdict import cycles
 from pytest_gpubudget.verdict.against import Against
 
 #: An update leaves a figure alone when it moved by less than this share.
@@ -46,8 +47,8 @@ def check_budget(measurement: Measurement, settings: Settings) -> Check | None:
         if limit > budget:
             message += f"\nThe tolerance allows up to {format_size(limit)}."
         return check(*_failure(memory, message, peak - limit))
-    if memory.incomplete:
-        return check("inconclusive", f"The budget cannot be checked: {memory.incomplete}")
+    if unseen := memory.incomplete or memory.elsewhere:
+        return check("inconclusive", f"The budget cannot be checked: {unseen}")
     within = "within the budget of" if peak <= budget else "within the tolerance over"
     return check("pass", f"{format_size(peak)} is {within} {format_size(budget)}, {label}")
 
@@ -118,15 +119,18 @@ def check_growth(
     if against.revision:
         figures += f"; ×{peak / old:.3f}, which is exact"
     threshold = max(settings.growth.of(old), 1)
-    if peak - old >= threshold:
+    is_chance = cycles.could_explain(measurement, peak - old, baseline.garbage, threshold)
+    if is_chance and abs(peak - old) >= threshold:
+        figures += "; the garbage collector freed a reference cycle at other moments"
+    if peak - old >= threshold and not is_chance:
         message = (
             f"Memory grew against {against.name}: {figures}\n"
             f"Growth fails from {format_size(threshold)}.{against.to_accept}"
         )
         return check(*_failure(memory, message, peak - old - threshold + 1))
-    if memory.incomplete:
-        return check("inconclusive", f"Memory cannot be compared: {memory.incomplete}")
-    if old - peak >= threshold:
+    if missed := memory.incomplete or memory.elsewhere:
+        return check("inconclusive", f"Memory cannot be compared: {missed}")
+    if old - peak >= threshold and not is_chance:
         return check("improved", f"Memory improved: {figures}.{against.to_keep}")
     return check("pass", f"Memory matches {against.name}: {figures}")
 
@@ -144,9 +148,12 @@ def update(
     if memory.inherited_bytes:
         reason = "an earlier test grew a shared fixture; update this test on its own"
         return old, check("inconclusive", f"No memory baseline recorded: {reason}")
-    new = baseline_of(memory, settings, torch)
-    if old is not None and all(_same(old.peak(m), new.peak(m), settings) for m in _METRICS):
-        new = replace(old, counts_earlier=new.counts_earlier)
+    new = baseline_of(measurement, settings, torch)
+    if old is not None and (
+        all(_same(old.peak(m), new.peak(m), settings) for m in _METRICS)
+        or (old.garbage and _only_garbage_moved(measurement, old))
+    ):
+        new = replace(old, counts_earlier=new.counts_earlier, garbage=old.garbage or new.garbage)
     metric = _shared_metric(memory, old or new, settings)
     before, after = old.peak(metric) if old else None, new.peak(metric) or 0
     if before is None:
@@ -162,7 +169,14 @@ def update(
     return new, check("pass", message, value=after, reference=before, change=change)
 
 
-def baseline_of(memory: Memory, settings: Settings, torch: str) -> MemoryBaseline:
+def _only_garbage_moved(measurement: Measurement, old: MemoryBaseline) -> bool:
+    then = old.peak_allocated_bytes or 0
+    change = (measurement.memory.peak_allocated_bytes or 0) - then
+    return cycles.could_explain(measurement, change, old.garbage, UNCHANGED * then)
+
+
+def baseline_of(measurement: Measurement, settings: Settings, torch: str) -> MemoryBaseline:
+    memory = measurement.memory
     # Process memory includes the CUDA context, which differs between drivers: only on request.
     process = memory.peak_process_bytes if settings.metric == "process" else None
     peaks = memory.peak_allocated_bytes, memory.peak_reserved_bytes, process
@@ -172,6 +186,7 @@ def baseline_of(memory: Memory, settings: Settings, torch: str) -> MemoryBaselin
         torch,
         counts_earlier=memory.earlier_bytes is not None,
         rules=rules if rules > 1 else None,
+        garbage=cycles.baseline_of(measurement),
     )
 
 

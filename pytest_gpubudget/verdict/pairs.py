@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pytest_gpubudget import stats
-from pytest_gpubudget.model import Check
+from pytest_gpubudget.model import Check, Manner
 from pytest_gpubudget.units import counted, format_change, format_duration
 from pytest_gpubudget.verdict import timing
 from pytest_gpubudget.verdict.against import Against
@@ -16,7 +16,7 @@ LOOKS = (6, 12, 18)
 ALPHA = 0.003
 ALPHA_PER_LOOK = ALPHA / len(LOOKS)
 #: Each side's runs are forks of one process, and share whatever its memory layout costs.
-_DRIFT = 0.005
+_DRIFT, _DRIFT_LOPSIDED = 0.005, 0.02
 
 
 @dataclass
@@ -27,9 +27,12 @@ class Pairs:
     #: What the GPU reported, and why no more pairs can be had.
     disturbance: str | None = None
     error: str | None = None
+    manner: Manner = field(default_factory=Manner)
+    #: One side's runs are copies of pytest's process, and the other's of a new one.
+    is_lopsided: bool = False
 
     def test(self) -> stats.Comparison:
-        return stats.paired(self.new_s, self.old_s, _DRIFT)
+        return stats.paired(self.new_s, self.old_s, _DRIFT_LOPSIDED if self.is_lopsided else _DRIFT)
 
 
 def needs_pair(pairs: Pairs, slowdown: float) -> bool:

@@ -35,6 +35,9 @@ def check(new: Measurement, old: TimeBaseline | None, slowdown: float, against: 
     if runs[0].block != (old.block or 1):
         cause = "only one of the reports has the GPU's steps timed in blocks"
         return result("inconclusive", f"Step time was not compared: {cause}")
+    if runs[0].is_narrowed != old.is_narrowed:
+        cause = "only one of the reports has the steps timed on one thread"
+        return result("inconclusive", f"Step time was not compared: {cause}. {hint}")
     samples = timing.Samples(
         new.name, new.run, new.work, error=f"the report has no more runs; {hint}"
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pytest_gpubudget import pace, sampling, stats
-from pytest_gpubudget.model import Check, Run, TimeBaseline, Work
+from pytest_gpubudget.model import Check, Manner, Run, TimeBaseline, Work
 from pytest_gpubudget.units import counted, format_change, format_duration
 from pytest_gpubudget.verdict.against import Against
 
@@ -28,11 +28,13 @@ TRACED = "it ran under coverage or a debugger, which changes its speed"
 # which is rough where a part of the reference is missing. A faster pace counts squared, as a step
 # follows a small change well and a doubling badly.
 _DRIFT, _DRIFT_ONE_THREAD, _DRIFT_THREADS = 0.01, 0.02, 0.045
+#: Of a step that its threads speed up much, and of that speed-up.
+_DRIFT_SHARED_WELL, _DRIFT_SPEEDUP = 0.03, 0.05
 _DRIFT_PER_SLOWER, _DRIFT_PER_FASTER, _DRIFT_PER_ROUGH_PACE = 0.04, 0.1, 0.4
 #: The t-test that fails a test allows for a slower pace in full, and a faster one to this power.
 _LEAST_FOLLOWED = 0.9
 #: The reference follows a long step less well: it is two milliseconds in many, from cold memory.
-_LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.04
+_LONG_STEP_S, _DRIFT_LONG_STEP = 0.05, 0.015
 _SAME_CLOCK = 0.98
 #: A shared host's own speed changes twofold, and the reference step takes most of that off.
 _BEYOND_NOISE = 4
@@ -49,13 +51,21 @@ class Samples:
     fresh: list[Run] = field(default_factory=list)
     #: Why no more fresh runs can be had.
     error: str | None = None
-    #: Whether the fresh runs wait for the GPU after each step, to match their baseline.
-    step_by_step: bool = False
+    #: Of the fresh runs.
+    manner: Manner = field(default_factory=Manner)
+    #: As in `TimeBaseline`.
+    speedup: float | None = None
 
-    def time_step_by_step(self, wanted: bool) -> None:
-        """Drops the runs that were timed the other way."""
-        if self.first.block > 1 and wanted != self.step_by_step:
-            self.step_by_step, self.fresh = wanted, []
+    def time_in(self, manner: Manner) -> None:
+        """Drops the runs that were timed in another."""
+        manner = replace(manner, step_by_step=manner.step_by_step and self.first.block > 1)
+        if manner != self.manner:
+            self.manner, self.fresh = manner, []
+
+    @property
+    def is_first_unlike(self) -> bool:
+        """Whether it was timed in another manner than the fresh runs are."""
+        return self.manner.step_by_step or self.manner.one_thread_of == self.first.threads
 
     @property
     def runs(self) -> list[Run]:
@@ -68,6 +78,8 @@ class Samples:
 
     @property
     def step_s(self) -> float:
+        if not self.fresh and self.first.is_narrowed:  # Its median step is on all threads.
+            return self.first.cost_s
         return stats.centre([run.step_s for run in self.runs])
 
 
@@ -96,16 +108,23 @@ class _Evidence:
             least if run.busy is None else _least(run, own**pace.FOLLOWED) * run.own_share
             for run, own, least in zip(runs, paces, self.least, strict=True)
         ]
-        self.old = [run_ms / 1e3 for run_ms in baseline.runs_ms]
+        # The code has changed the number of threads, so its time on the former number counts.
+        gain = baseline.speedup if baseline.is_narrowed and not runs[0].is_narrowed else None
+        self.old = [run_ms / 1e3 / (gain or 1) for run_ms in baseline.runs_ms]
         busy = statistics.fmean(1.0 if run.busy is None else run.busy for run in runs)
-        threaded = runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1
+        computing = _DRIFT_ONE_THREAD
+        if runs[0].busy is not None and max(runs[0].threads, baseline.threads) > 1:
+            is_shared_well = runs[0].threads == baseline.threads and baseline.speedup
+            computing = _DRIFT_SHARED_WELL if is_shared_well else _DRIFT_THREADS
         # Runs in one process share whatever its memory layout costs.
-        threaded = threaded or runs[0].shares_process
+        if is_rough or runs[0].shares_process:
+            computing = _DRIFT_THREADS
         scaled = statistics.fmean(run.busy or 0 for run in runs)
         per_pace = _DRIFT_PER_SLOWER if self.pace > 1 else _DRIFT_PER_FASTER * math.log(self.pace)
         self.drift = math.hypot(
             _DRIFT,
-            busy * (_DRIFT_THREADS if threaded or is_rough else _DRIFT_ONE_THREAD),
+            busy * computing,
+            _DRIFT_SPEEDUP if gain else 0,
             scaled * (_DRIFT_PER_ROUGH_PACE if is_rough else per_pace) * math.log(self.pace),
             scaled * _DRIFT_LONG_STEP * min(1, stats.centre(self.old) / _LONG_STEP_S) ** 2,
         )
@@ -136,7 +155,7 @@ class _Evidence:
         if count >= LOOKS[-1] or self.is_slower(slowdown):
             return False
         first = self.samples.first
-        is_unlike = first.was_predicting or first.was_traced or self.samples.step_by_step
+        is_unlike = first.was_predicting or first.was_traced or self.samples.is_first_unlike
         can_clear = count > 1 or not (count or is_unlike)
         if can_clear and stats.change(self.most, self.old) < slowdown / 2:
             return False
@@ -151,7 +170,9 @@ class _Evidence:
         # The gap between the bounds hides nothing if even the upper one is under the floor.
         is_over = stats.change(self.most, self.old) >= slowdown
         unknown = stats.centre(self.most) / stats.centre(self.least) if is_over else 1
-        return (1 + max(slowdown, seen.detectable(ALPHA_PER_LOOK))) * unknown - 1
+        # On one thread, serial work looks smaller by as much as threads speed the step up.
+        hidden = max(1, self.baseline.speedup or 1) if self.samples.runs[0].is_narrowed else 1
+        return ((1 + max(slowdown, seen.detectable(ALPHA_PER_LOOK))) * unknown - 1) * hidden
 
     def noise(self) -> str:
         if reason := disturbance(self.samples.runs) or contention(self.samples.runs):
@@ -182,8 +203,11 @@ class _Evidence:
             f"{format_duration(raw_step_s(baseline))} → "
             f"{format_duration(self.samples.step_s)}, reference step {format_change(self.pace - 1)}"
         )
-        if baseline.threads != runs[0].threads:
-            text += f"; torch had {counted(baseline.threads, 'thread')} then, {runs[0].threads} now"
+        then, now = (each.own_threads or each.threads for each in (baseline, runs[0]))
+        if then != now:
+            text += f"; torch had {counted(then, 'thread')} then, {now} now"
+        if baseline.is_narrowed:
+            text += "; timed on one thread" + ("" if runs[0].is_narrowed else " then")
         return text + self.against.version_note(baseline.torch)
 
 
@@ -195,10 +219,10 @@ def check(samples: Samples, slowdown: float, baseline: TimeBaseline, against: Ag
     if any(run.was_traced for run in samples.runs):
         message = f"Step time was not compared: {TRACED}, and {samples.error}"
         return Check("time", "inconclusive", message, samples.name, value=samples.step_s)
-    if samples.step_by_step and not samples.fresh:
+    evidence = _Evidence(samples, baseline, against)
+    if samples.is_first_unlike and not (samples.fresh or evidence.is_beyond_noise(slowdown)):
         message = f"Step time was not compared: {samples.error}"
         return Check("time", "inconclusive", message, samples.name, value=samples.step_s)
-    evidence = _Evidence(samples, baseline, against)
     is_slower = evidence.is_slower(slowdown)
     seen = evidence.test(evidence.likely if is_slower else evidence.most)
     figures, detectable = evidence.figures(seen), evidence.detectable(slowdown)
@@ -256,6 +280,7 @@ def update(
         return old, result("inconclusive", f"No timing baseline recorded: {samples.error}")
     new = baseline_of(samples, against.torch)
     after = f"{format_duration(samples.step_s)} ±{stats.spread(new.runs_ms):.1%}"
+    after += " on one thread" if new.is_narrowed else ""
     noise = disturbance(samples.runs) or contention(samples.runs)
     if old is None:
         if new.disturbed:
@@ -267,6 +292,9 @@ def update(
     if old.block != new.block and not new.disturbed:
         before = format_duration(raw_step_s(old))
         return new, result("pass", f"step time {before} → {after} (now timed in blocks of steps)")
+    if old.manner != new.manner and not new.disturbed:
+        before = format_duration(raw_step_s(old))
+        return new, result("pass", f"step time {before} → {after} (now timed in another way)")
 
     evidence = _Evidence(samples, old, against)
     seen, before = evidence.test(evidence.most), format_duration(raw_step_s(old))
@@ -306,10 +334,7 @@ def format_interval(seen: stats.Comparison) -> str:
 def contention(runs: Sequence[Run]) -> str | None:
     if all(run.least_s == run.cost_s for run in runs):
         return None
-    return (
-        "other processes kept the test's threads waiting for a core "
-        "(OMP_NUM_THREADS=1 copes with a busy machine)"
-    )
+    return "other processes kept the test's threads waiting for a core"
 
 
 def disturbance(runs: Sequence[Run]) -> str | None:
@@ -338,6 +363,8 @@ def baseline_of(samples: Samples, torch: str) -> TimeBaseline:
         busy=round(statistics.fmean(run.busy or 0 for run in runs), 2),
         block=runs[0].block if runs[0].block > 1 else None,
         clock_mhz=_clock_mhz(runs),
+        own_threads=runs[0].own_threads,
+        speedup=samples.speedup and round(samples.speedup, 2),
     )
 
 

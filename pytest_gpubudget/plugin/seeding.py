@@ -1,0 +1,147 @@
+"""A measured test draws the same random numbers in every run, so its sizes are the same.
+
+A generator that the project seeds for the whole suite, outside any test, is left alone.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any
+
+import pytest
+
+from pytest_gpubudget import after_import
+from pytest_gpubudget.patching import added
+from pytest_gpubudget.plugin import marker
+
+NAME = "gpubudget-seeding"
+#: pytest-randomly, whose seed is a new one in each run unless it is given.
+_SHUFFLER = "pytest_randomly"
+#: torch's own first seed is above this, and one that people choose is below.
+_UNCHOSEN = 2**40
+
+
+@dataclass(eq=False)
+class _Source:
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    #: Changes whenever the user seeds it.
+    mark: Callable[[], int]
+    #: The mark when a test last ended.
+    known: int = field(init=False)
+    is_users: bool = False
+
+    def __post_init__(self) -> None:
+        self.known = self.mark()
+
+
+class Seeding:
+    """It starts before any conftest file, to hear those seed."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._stack = ExitStack()
+        config.add_cleanup(self._stack.close)
+        self._sources: dict[str, _Source] = {}
+        self._fixtures: set[str] = set()
+        #: Seeds the generators that a measured test makes without a seed.
+        self._seeds: random.Random | None = None
+        self._is_shuffled = getattr(config.known_args_namespace, "randomly_seed", 0) == "default"
+        self._add("random", random, random.getstate, random.setstate)
+        for library in ("numpy.random", "torch"):
+            self._stack.enter_context(after_import.watching(library, self._find_libraries))
+
+    def _add(self, name: str, module: Any, get_state: Any, set_state: Any) -> None:
+        seed, calls = module.seed, [0]
+
+        @wraps(seed)
+        def seed_and_count(*args: Any, **kwargs: Any) -> Any:
+            if self._is_shuffled and sys._getframe(1).f_globals.get("__name__") == _SHUFFLER:
+                if self._seeds is not None:
+                    return None
+            else:
+                calls[0] += 1
+            return seed(*args, **kwargs)
+
+        self._stack.enter_context(added(module, "seed", seed_and_count))
+        self._sources[name] = _Source(seed, get_state, set_state, lambda: calls[0])
+
+    def _find_libraries(self) -> None:
+        numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+        if numpy and hasattr(numpy, "default_rng") and "numpy" not in self._sources:
+            self._add("numpy", numpy, numpy.get_state, numpy.set_state)
+            seeded = wraps(numpy.default_rng)(partial(self._default_rng, numpy.default_rng))
+            self._stack.enter_context(added(numpy, "default_rng", seeded))
+        if torch and hasattr(torch, "manual_seed") and "torch" not in self._sources:
+            own = torch.default_generator
+            self._sources["torch"] = _Source(
+                partial(_seed_torch, torch), own.get_state, own.set_state, own.initial_seed
+            )
+            self._sources["torch"].is_users = own.initial_seed() < _UNCHOSEN
+
+    def _default_rng(self, make: Callable[[Any], Any], seed: Any = None) -> Any:
+        return make(self._seeds.getrandbits(64) if seed is None and self._seeds else seed)
+
+    @contextmanager
+    def _seeded(self, name: str) -> Iterator[None]:
+        """Afterwards each generator is as it was, unless the user has seeded it meanwhile."""
+        seed = zlib.crc32(f"{name} {os.environ.get('RANK', '')}".encode(errors="replace"))
+        before = []
+        for library, source in self._sources.items():
+            if not source.is_users:
+                state = source.get_state()
+                source.seed(zlib.crc32(library.encode(), seed))
+                before.append((source, state, source.mark()))
+        outer, self._seeds = self._seeds, random.Random(seed)
+        try:
+            yield
+        finally:
+            self._seeds = outer
+            for source, state, mark in before:
+                if source.mark() == mark and not source.is_users:
+                    source.set_state(state)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        measured = filter(marker.is_measured, session.items)
+        self._fixtures = {name for item in measured for name in getattr(item, "fixturenames", ())}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if is_measured := marker.is_measured(item):
+            import torch  # noqa: F401 (the test is about to)
+
+            self._find_libraries()
+        for source in self._sources.values():
+            source.is_users |= source.mark() != source.known
+        try:
+            with self._seeded(item.nodeid) if is_measured else nullcontext():
+                return (yield)
+        finally:
+            for source in self._sources.values():
+                source.known = source.mark()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        if fixturedef.scope == "function":
+            return (yield)
+        is_measured = fixturedef.argname in self._fixtures
+        with self._seeded(fixturedef.argname) if is_measured else nullcontext():
+            marks = {source: source.mark() for source in self._sources.values()}
+            try:
+                return (yield)
+            finally:
+                for source, mark in marks.items():
+                    source.is_users |= source.mark() != mark
+
+
+def _seed_torch(torch: Any, seed: int) -> None:
+    torch.default_generator.manual_seed(_UNCHOSEN + seed)
+    if torch.backends.cuda.is_built():
+        torch.cuda.manual_seed_all(seed)
