@@ -42,6 +42,8 @@ class Tally:
         failed = [verdict == "fail" for verdict in verdicts]
         if is_changed:
             self.add("gate: caught", failed)
+            long = [c["verdict"] == "fail" for c in checks if "long" in c["nodeid"]]
+            self.add(f"gate: caught, long steps, {CONDITIONS[is_loaded]}", long)
         else:
             self.add("gate: false alarms, checks", failed)
             self.add("gate: false alarms, suite runs", [any(failed)])
@@ -89,19 +91,24 @@ def peer_times(suite, *args, **environ):
     return {entry["name"]: entry["stats"] for entry in saved["benchmarks"]}
 
 
-def some_cases(turn, sizes):
-    """Each model at some of its sizes, in rotation."""
-    chosen = (4 + (turn * sizes + offset) % 6 for offset in range(sizes))
-    return f"test_gate and ({' or '.join(f'-{size}]' for size in chosen)})"
+def some_cases(turn, sizes, long_ones=False):
+    """Each model at some of its small sizes, in rotation."""
+    chosen = [f"-{4 + (turn * sizes + offset) % 6}]" for offset in range(sizes)]
+    return f"test_gate and ({' or '.join(chosen + ['long'] * long_ones)})"
 
 
-def stored(suite, tally, rounds):
+def steps_ms(suite):
+    """Of each case, as JSON: the median step of a plain loop on torch's own threads."""
+    return json.dumps({name[11:-1]: 1e3 * t["median"] for name, t in peer_times(suite).items()})
+
+
+def stored(suite, tally, rounds, with_peers):
     for turn in range(rounds):
         recorded_loaded = turn % 2 == 1
         shutil.rmtree(suite / "baselines", ignore_errors=True)
         with load(recorded_loaded):
             run_gate(suite, suite, *GATE, "-k", "test_gate", "--update-baselines")
-            old = peer_times(suite)
+            old = peer_times(suite) if with_peers else None
         (recorded,) = (json.loads(p.read_text()) for p in suite.glob("baselines/time/*/*.json"))
         facts = {"baseline": turn, "recorded": recorded["tests"]}
         # Five unchanged runs and a slowed one. Over four baselines, each crosses both conditions.
@@ -110,20 +117,21 @@ def stored(suite, tally, rounds):
             with load(is_loaded := (index % 2 == 1) != flipped):
                 report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", "test_gate")
                 tally.add_checks(report, False, is_loaded, **facts)
-                if index < 2:
+                if old and index < 2:
                     tally.add_peers(peer_times(suite), old, False)
+        slowed = {"EXTRA": 0.2, "STEPS_MS": steps_ms(suite)}
         with load(flipped):
-            report = run_gate(
-                suite, suite, *GATE, "--gpu-budget", "-k", some_cases(turn, 2), EXTRA=0.2
-            )
+            cases = some_cases(turn, 2, long_ones=True)
+            report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", cases, **slowed)
             tally.add_checks(report, True, flipped, **facts)
-            tally.add_peers(peer_times(suite, EXTRA=0.2), old, True)
+            if old:
+                tally.add_peers(peer_times(suite, **slowed), old, True)
         print(f"after baseline {turn + 1}")
         tally.show()
     cost(suite, ["--update-baselines"], "--gpu-budget")
 
 
-def revision(suite, tally, rounds):
+def revision(suite, tally, rounds, with_peers):
     identity = ("-c", "user.name=benchmark", "-c", "user.email=benchmark@example.com")
     for command in (("init", "-q"), ("add", "."), ("commit", "-qm", "unchanged")):
         subprocess.run(["git", *identity, *command], cwd=suite, check=True)
@@ -172,16 +180,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=["stored", "revision"])
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--threads", default="1", help="OMP_NUM_THREADS")
+    parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--log", type=Path, help="append every check to this file, as JSON lines")
     arguments = parser.parse_args()
-    os.environ.update(OMP_NUM_THREADS=arguments.threads, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    os.environ.pop("OMP_NUM_THREADS", None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         suite = Path(folder)
         shutil.copy(ROOT / "benchmarks/timing_suite.py", suite / "test_suite.py")
         (suite / "pytest.ini").write_text("[pytest]\nmarkers = gpu_budget\n")
         run = stored if arguments.mode == "stored" else revision
-        run(suite, Tally(arguments.log), arguments.rounds)
+        run(suite, Tally(arguments.log), arguments.rounds, not arguments.no_peers)
 
 
 if __name__ == "__main__":

@@ -32,8 +32,17 @@ def transformer(size):
     return layer, torch.randn(size, 32, 64)
 
 
+def long_cnn(size):
+    return cnn(448 * size)
+
+
+def long_transformer(size):
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+    return layer, torch.randn(32 * size, 64, 256)
+
+
 CASES = [(model, size) for size in range(4, 11) for model in (mlp, cnn, transformer)][:18]
-CASES += [(cnn, 448), (transformer, 640)]
+CASES += [(long_cnn, 1), (long_transformer, 1)]
 cases = pytest.mark.parametrize(("model", "size"), CASES)
 
 

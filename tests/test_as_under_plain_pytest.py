@@ -128,7 +128,7 @@ def test_a_verdict_that_waited_counts_as_any_other(timed):
     result.assert_outcomes(passed=1, failed=1, xfailed=1)
     junit = (timed.path / "junit.xml").read_text()
     assert (result.ret, junit.count("<testcase "), junit.count("<failure ")) == (1, 3, 1)
-    timed.check("--last-failed", MS=20).assert_outcomes(failed=1, deselected=2)
+    timed.check("--last-failed", MS=20).assert_outcomes(failed=1)
     assert timed.check("-x", MS=20).ret == 1
 
 

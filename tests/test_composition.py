@@ -100,12 +100,12 @@ def test_a_larger_batch_grows_by_the_difference(training):
 
 def test_an_update_adds_the_composition_to_a_baseline_without_one(training):
     training.update()
-    ((name, whole),) = training.baselines().items()
+    ((name, whole),) = training.baselines("memory/*/*").items()
     start, end = whole.index(b'"composition"'), whole.index(b'"peak_allocated_bytes"')
     (training.path / "baselines" / name).write_bytes(whole[:start] + whole[end:])
     assert causes(training.check(WAVE=1), "Largest tensors")
     training.update()
-    assert training.baselines() == {name: whole}
+    assert training.baselines("memory/*/*") == {name: whole}
 
 
 def test_each_of_two_nested_measurements_has_its_own_peak():

@@ -40,7 +40,7 @@ def verdicts(result, kind="time"):
 
 def test_from_recording_to_a_slowdown(timed):
     timed.write(FORMS)
-    assert "step time none → 10.0 ms" in timed.update().text
+    assert "step time none → 10.0 ms" in timed.update(fresh=True).text
     assert len(set(timed.processes("ran")) - {os.getpid()}) >= 8
     assert len(timed.processes("started")) == (1 if sys.platform == "linux" else 9)
     assert timed.leftovers() == []

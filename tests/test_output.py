@@ -39,7 +39,7 @@ def test_the_summary(suite):
             "Largest peak: 8.0 MiB of the host's * MiB, headroom * MiB (*%)",
             "Suite total: 10.0 MiB, a sum of peaks that are never held together",
             "3 tests: 1 failed, 1 passed, 1 skipped. Memory was not measured in 1. Checks: *",
-            "1 test: time is shown but not gated, as rerun is off.",
+            "1 test: time fails only if repeated steps take 3 times as long, as rerun is off.",
         ]
     )
 

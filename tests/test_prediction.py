@@ -35,7 +35,7 @@ def test_it_is_the_default_and_every_output_says_so(predicting):
 def test_baselines_of_other_cards_and_of_the_cpu_are_not_compared(predicting):
     predicting.write(TRAINING)
     assert "predicted for A100" in predicting.update().text
-    assert list(predicting.baselines()) == ["memory/predicted-a100-40gb/test_it.json"]
+    assert list(predicting.baselines("memory/*/*")) == ["memory/predicted-a100-40gb/test_it.json"]
     assert predicting.check().tests["test_it"].verdicts["memory"] == "pass"
     assert predicting.check(BATCH=2048).tests["test_it"].verdicts["memory"] == "fail"
     for other in ("H100", "none"):

@@ -17,7 +17,7 @@ STRICTLY = ("--gpu-budget-strict", "--gpu-budget-fail-inconclusive")
 
 
 def entry_of(suite):
-    ((name, text),) = suite.baselines().items()
+    ((name, text),) = suite.baselines("memory/*/*").items()
     stored = json.loads(text)
     return suite.path / "baselines" / name, stored, stored["tests"]["test_it"]["default"]
 

@@ -85,7 +85,7 @@ TRAINING = """
 def test_all_ranks_reach_one_verdict_and_one_writes(suite, torchrun):
     done = torchrun(TRAINING, "--update-baselines")
     assert done.returncode == 0 and done.stdout.count("Wrote the report") == 1
-    assert list(suite.baselines()) == ["memory/cpu-2-ranks/test_it.json"]
+    assert list(suite.baselines("memory/*/*")) == ["memory/cpu-2-ranks/test_it.json"]
     found = done.tests["test_ddp"]["measurements"][0]["distributed"]
     assert [rank["communication"]["bytes_sent"] for rank in found["ranks"]] == [2**20] * 2
 

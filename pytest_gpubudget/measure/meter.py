@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from pytest_gpubudget.measure import clock, heap, reference
+from pytest_gpubudget.measure import clock, compiled, heap, reference
 from pytest_gpubudget.measure.backend import Backend
 from pytest_gpubudget.measure.children import Children
 from pytest_gpubudget.measure.collectives import Collectives
@@ -73,6 +73,7 @@ class Meter:
             backend.before_allocating = self._collectives.settle
         self._host: HostMemory | None = None
         self._children: Children | None = None
+        self._graphs_before = 0
         self.outside = Outside(backend)
         self._is_active = False
         self._open: list[Recording] = []
@@ -85,6 +86,7 @@ class Meter:
             yield
             return
         load_lazy_modules()
+        self._graphs_before = compiled.graphs()
         if self.with_reference:  # Its buffers are not the test's host memory.
             reference.time_reference()
         with ExitStack() as stack:
@@ -219,6 +221,10 @@ class Meter:
             recording.settle()
             self.turns.wait()
         recording.begin_step()
+
+    @property
+    def has_compiled(self) -> bool:
+        return compiled.graphs() > self._graphs_before
 
     @property
     def is_measuring(self) -> bool:

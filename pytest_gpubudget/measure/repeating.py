@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from pytest_gpubudget.measure import compiled
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.optimizers import Accumulation
 from pytest_gpubudget.measure.recording import Recording
@@ -71,7 +70,7 @@ class Repeater:
                 self._take_plain(min(max(BLOCK, round(_PLAIN_S / self._times_s[-1])), 20 * BLOCK))
                 recording.reported_until = recording.count
                 # Compiled code would compile again for another number of threads.
-                if not compiled.graphs():
+                if not meter.has_compiled:
                     recording.narrow()
             recording.start_timing(meter.with_reference)
             while not is_enough(recording.stopwatch.steps):

@@ -93,8 +93,10 @@ class Deferred:
             return result
         finally:
             self._fresh.close()
-            for item in list(self._reports):  # The session was cut short.
-                self._release(item, with_runs=False)
+            # The session was cut short. A test that has not failed yet has no outcome.
+            for item, reports in list(self._reports.items()):
+                if any(report.failed for report in reports):
+                    self._release(item, with_runs=False)
 
     def _settle_at_the_end(self, session: pytest.Session) -> None:
         if self._reports:

@@ -28,10 +28,14 @@ def prepare() -> bool:
 
 
 def _is_users(thread: threading.Thread) -> bool:
-    """A fork loses threads, which the user's code would miss and pytest's plugins do not."""
-    module = getattr(getattr(thread, "_target", None), "__module__", None) or ""
+    """A fork loses threads, which the user's code would miss, and plugins and tqdm do not."""
+    module = getattr(getattr(thread, "_target", None) or thread, "__module__", None) or ""
     is_foreign = isinstance(thread, threading._DummyThread)  # As pytest-xdist's.
-    return not (thread is threading.current_thread() or is_foreign or module.startswith("pytest_"))
+    return not (
+        thread is threading.current_thread()
+        or is_foreign
+        or module.startswith(("pytest_", "tqdm."))
+    )
 
 
 def in_fork(work: Callable[[], None]) -> tuple[int, int]:
