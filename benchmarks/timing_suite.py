@@ -1,6 +1,6 @@
 """The suite that error_rates.py runs: 20 tests on an MLP, a CNN and a transformer.
 
-Two of them have steps of over 100 ms. EXTRA=0.2 adds serial work to each step: 20% of the CPU time
+One of them has a step of over 100 ms. EXTRA=0.2 adds serial work to each step: 20% of the CPU time
 that its main thread has just used, or of the test's entry in STEPS_MS, if that is given.
 """
 
@@ -36,13 +36,8 @@ def long_cnn(size):
     return cnn(448 * size)
 
 
-def long_transformer(size):
-    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
-    return layer, torch.randn(32 * size, 64, 256)
-
-
-CASES = [(model, size) for size in range(4, 11) for model in (mlp, cnn, transformer)][:18]
-CASES += [(long_cnn, 1), (long_transformer, 1)]
+CASES = [(model, size) for size in range(4, 11) for model in (mlp, cnn, transformer)][:19]
+CASES += [(long_cnn, 1)]
 cases = pytest.mark.parametrize(("model", "size"), CASES)
 
 

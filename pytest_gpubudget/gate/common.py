@@ -131,7 +131,7 @@ class Trial:
                     samples.fresh.append(run)
 
     def choose_threads(self, old: Mapping[str, TimeBaseline]) -> None:
-        """Sets each measurement's manner. Its first run on one thread tells what threads gain."""
+        """Sets each measurement's manner. Its first runs on one thread tell what threads gain."""
         by_name, trying = {m.name: m for m in self.judgement.measurements}, set()
         for samples in self.samples:
             manner, measurement = Manner(), by_name[samples.name]
@@ -143,13 +143,13 @@ class Trial:
                     manner = Manner(one_thread_of=samples.first.own_threads)
                     trying.add(samples.name)
             samples.time_in(manner)
-        self.take_runs(lambda samples: samples.name in trying and not samples.fresh)
+        self.take_runs(lambda s: s.name in trying and threads.needs_run(s, old.get(s.name)))
         for samples in (samples for samples in self.samples if samples.name in trying):
             if not samples.fresh:  # The test may need its threads.
                 samples.time_in(Manner())
                 samples.error = None
             elif not samples.first.is_narrowed:
-                speedup = threads.speedup(samples.fresh[0], samples.first)
+                speedup = threads.speedup(samples)
                 if threads.are_worth_it(speedup, old.get(samples.name)):
                     samples.time_in(Manner())
                 elif samples.first.overhead_s or not samples.first.is_clear:

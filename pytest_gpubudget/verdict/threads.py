@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from pytest_gpubudget import pace
 from pytest_gpubudget.model import Measurement, Run, TimeBaseline
+from pytest_gpubudget.verdict.timing import Samples
 
 #: From this speed-up a step is timed on all threads; with a baseline of either kind, from these.
 _WORTH_IT, _STAYS_ON_ALL, _LEAVES_ONE = 1.4, 1.25, 1.6
+_CLOSE = 1.15
 #: More than one core manages, so that the speed-up which follows is a lower bound.
 _FLOPS, _BYTES_A_SECOND = 150e9, 50e9
 
@@ -29,10 +31,22 @@ def least_speedup(measurement: Measurement) -> float:
     return (flops / _FLOPS + moved / _BYTES_A_SECOND) / measurement.run.cost_s
 
 
-def speedup(on_one: Run, on_all: Run) -> float:
-    """A lower bound, if `on_all` was tracked or disturbed."""
-    its_pace = pace.pace(on_one.reference_s, on_all.reference_s, {"python": 1})
-    return pace.rescale(on_one.cost_s, on_one.busy or 0, its_pace) / on_all.cost_s
+def speedup(samples: Samples) -> float:
+    """From runs on one thread. A lower bound, if the first look was tracked or disturbed."""
+    first = samples.first
+
+    def at_its_pace(run: Run) -> float:
+        its_pace = pace.pace(run.reference_s, first.reference_s, {"python": 1})
+        return pace.rescale(run.cost_s, run.busy or 0, its_pace)
+
+    return min(map(at_its_pace, samples.fresh)) / first.cost_s
+
+
+def needs_run(samples: Samples, old: TimeBaseline | None) -> bool:
+    """A close call for all threads gets a second run."""
+    if len(samples.fresh) != 1:
+        return not samples.fresh
+    return are_worth_it(gain := speedup(samples), old) and not are_worth_it(gain / _CLOSE, old)
 
 
 def are_worth_it(speedup: float, old: TimeBaseline | None) -> bool:
