@@ -97,12 +97,15 @@ def some_cases(turn, sizes, long_ones=False):
     return f"test_gate and ({' or '.join(chosen + ['long'] * long_ones)})"
 
 
-def steps_ms(suite):
-    """Of each case, as JSON: the median step of a plain loop on torch's own threads."""
-    return json.dumps({name[11:-1]: 1e3 * t["median"] for name, t in peer_times(suite).items()})
+def calibrated(suite):
+    """The variables that add 20% to each step, measured without the plugin."""
+    run_pytest(suite, "-k", "test_calibrate")
+    lines = (suite / "loops.jsonl").read_text().splitlines()
+    return {"LOOPS": json.dumps(dict(map(json.loads, lines)))}
 
 
 def stored(suite, tally, rounds, with_peers):
+    slowed = calibrated(suite)
     for turn in range(rounds):
         recorded_loaded = turn % 2 == 1
         shutil.rmtree(suite / "baselines", ignore_errors=True)
@@ -111,21 +114,20 @@ def stored(suite, tally, rounds, with_peers):
             old = peer_times(suite) if with_peers else None
         (recorded,) = (json.loads(p.read_text()) for p in suite.glob("baselines/time/*/*.json"))
         facts = {"baseline": turn, "recorded": recorded["tests"]}
-        # Five unchanged runs and a slowed one. Over four baselines, each crosses both conditions.
+        # A slowed run and five unchanged ones. Over four baselines, each crosses both conditions.
         flipped = turn // 2 % 2 == 1
-        for index in range(5):
-            with load(is_loaded := (index % 2 == 1) != flipped):
-                report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", "test_gate")
-                tally.add_checks(report, False, is_loaded, **facts)
-                if old and index < 2:
-                    tally.add_peers(peer_times(suite), old, False)
-        slowed = {"EXTRA": 0.2, "STEPS_MS": steps_ms(suite)}
         with load(flipped):
             cases = some_cases(turn, 2, long_ones=True)
             report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", cases, **slowed)
             tally.add_checks(report, True, flipped, **facts)
             if old:
                 tally.add_peers(peer_times(suite, **slowed), old, True)
+        for index in range(5):
+            with load(is_loaded := (index % 2 == 1) != flipped):
+                report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", "test_gate")
+                tally.add_checks(report, False, is_loaded, **facts)
+                if old and index < 2:
+                    tally.add_peers(peer_times(suite), old, False)
         print(f"after baseline {turn + 1}")
         tally.show()
     cost(suite, ["--update-baselines"], "--gpu-budget")

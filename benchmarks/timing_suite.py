@@ -1,19 +1,23 @@
 """The suite that error_rates.py runs: 20 tests on an MLP, a CNN and a transformer.
 
-One of them has a step of over 100 ms. EXTRA=0.2 adds serial work to each step: 20% of the CPU time
-that its main thread has just used, or of the test's entry in STEPS_MS, if that is given.
+One has a step of over 100 ms. EXTRA=0.05 makes each step compute for a further 5% of the CPU time
+that it has just used. LOOPS adds a fixed amount of single-threaded work, which `test_calibrate`
+sets at 20% of a plain step on torch's own threads.
 """
 
 import json
 import os
+import statistics
 import time
+from functools import partial
+from timeit import timeit
 
 import pytest
 import torch
 from torch import nn
 
 EXTRA = float(os.environ.get("EXTRA", "0"))
-STEPS_MS = json.loads(os.environ.get("STEPS_MS", "{}"))
+LOOPS = json.loads(os.environ.get("LOOPS", "{}"))
 
 
 def mlp(size):
@@ -41,18 +45,23 @@ CASES += [(long_cnn, 1)]
 cases = pytest.mark.parametrize(("model", "size"), CASES)
 
 
+def serial_work(loops):
+    return sum(number * number % 7 for number in range(loops))
+
+
 def build(model, size):
     torch.manual_seed(0)
     network, batch = model(size)
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-6)
-    step_s = STEPS_MS.get(f"{model.__name__}-{size}", 0) / 1e3
+    loops = LOOPS.get(f"{model.__name__}-{size}", 0)
 
     def step():
         began = time.thread_time()
         network(batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        end = time.thread_time() + EXTRA * (step_s or time.thread_time() - began)
+        serial_work(loops)
+        end = time.thread_time() + EXTRA * (time.thread_time() - began)
         while time.thread_time() < end:
             pass
 
@@ -63,6 +72,17 @@ def build(model, size):
 @pytest.mark.gpu_budget(work=None, growth=None)
 def test_gate(profiler, model, size):
     profiler(build(model, size))
+
+
+@cases
+def test_calibrate(model, size):
+    """Step and work take turns, so that the machine's pace cancels."""
+    step, loops, ratios = build(model, size), 10_000, []
+    for _ in range(40):
+        ratios.append(timeit(step, number=1) / timeit(partial(serial_work, loops), number=1))
+    found = round(0.2 * loops * statistics.median(ratios[5:]))
+    with open("loops.jsonl", "a") as file:
+        print(json.dumps([f"{model.__name__}-{size}", found]), file=file)
 
 
 @cases

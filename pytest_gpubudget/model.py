@@ -215,8 +215,9 @@ class Manner:
     step_by_step: bool = False
     #: If the code gives torch this many threads, the steps are timed on one.
     one_thread_of: int | None = None
-    #: The heap keeps large buffers too.
-    retains_all: bool = False
+    #: As for a baseline without `own_threads`: the heap keeps large buffers too, and optimizers
+    #: pay for the predicted GPU.
+    is_former: bool = False
 
 
 @dataclass(frozen=True)
@@ -341,7 +342,7 @@ class TimeBaseline:
     #: As in `Run`, on a GPU. Without `block`, the card was waited for after each step.
     block: int | None = None
     clock_mhz: int | None = None
-    #: As in `Run`. Without it, the heap kept large buffers between the steps.
+    #: As in `Run`. `Manner` says how a baseline without it was timed.
     own_threads: int | None = None
     #: The step's time on one thread over its time on `own_threads`, where that is known.
     speedup: float | None = None
@@ -355,7 +356,7 @@ class TimeBaseline:
     @property
     def manner(self) -> Manner:
         one_thread_of = self.own_threads if self.is_narrowed else None
-        return Manner(self.block is None, one_thread_of, retains_all=self.own_threads is None)
+        return Manner(self.block is None, one_thread_of, is_former=self.own_threads is None)
 
 
 @dataclass(frozen=True)

@@ -115,3 +115,20 @@ def test_buffers_one_after_the_other_do_not_pile_up(suite, size):
     runs = suite.run("-s", fresh=True), suite.check("-s", fresh=True)
     plain, measured = (int(run.text.split("grew ")[1].split()[0]) for run in runs)
     assert measured < plain + 200
+
+
+def test_timed_optimizers_keep_their_state_on_the_gpu(predicting):
+    predicting.ini()
+    predicting.write("""
+        @pytest.mark.gpu_budget(step_ms=1e-6, slowdown=None)
+        @pytest.mark.parametrize("kind, given", [("Adam", {}), ("SGD", {"momentum": 0.9})])
+        def test_it(profiler, kind, given):
+            model = nn.Linear(8, 8).cuda()
+            optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, **given)
+            def closure():
+                model(torch.ones(1, 8).cuda()).sum().backward()
+            profiler(lambda: (optimizer.step(closure), optimizer.zero_grad()), steps=30)
+            assert all(t.is_cuda for t in optimizer.state[model.weight].values() if t.dim())
+    """)
+    for test in predicting.check().tests.values():
+        assert len(test.measurements[0]["fresh_runs"]) == 3

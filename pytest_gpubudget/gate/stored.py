@@ -79,7 +79,7 @@ def manners(store: Store, environment: Mapping[str, Any], nodeid: str) -> dict[s
     """For the first look, which can clear a test only if it is timed as the baseline was."""
     with suppress(BaselineError):  # Judging reports it.
         times = _from_fresh_runs(store.get(key_for("time", environment, nodeid)))
-        return {n: Manner(one_thread_of=old.manner.one_thread_of) for n, old in times.items()}
+        return {name: replace(old.manner, step_by_step=False) for name, old in times.items()}
     return {}
 
 

@@ -23,6 +23,7 @@ from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
 from pytest_gpubudget.model import Manner, Measurement
+from pytest_gpubudget.predict import bypass
 from pytest_gpubudget.ranks import launched
 from pytest_gpubudget.settings import Settings
 
@@ -67,6 +68,7 @@ class Meter:
         self.turns = turns
         self._progress = progress
         self._manners = manners or {}
+        self._is_former = any(manner.is_former for manner in self._manners.values())
         self.is_rank = launched.root_pid() is not None
         self._collectives = Collectives(backend.device) if self.is_rank and tracks else None
         if self._collectives is not None and isinstance(backend, DispatchBackend):
@@ -104,8 +106,9 @@ class Meter:
             if self._collectives is not None:
                 stack.enter_context(self._collectives.watching())
             if not self._exact_host:
-                large_too = any(manner.retains_all for manner in self._manners.values())
-                stack.enter_context(heap.retaining(large_too))
+                stack.enter_context(heap.retaining(self._is_former and not self.tracks))
+            if not self.tracks and not self._is_former:
+                stack.enter_context(bypass.for_optimizers())
             self._is_active = True
             try:
                 yield
@@ -283,7 +286,11 @@ class Meter:
             return
         self._host.paused = True
         try:
-            with self.backend.pause(), heap.retaining() if self._exact_host else nullcontext():
+            with (
+                self.backend.pause(),
+                heap.retaining() if self._exact_host else nullcontext(),
+                nullcontext() if self._is_former else bypass.for_optimizers(),
+            ):
                 yield
         finally:
             self._host.paused = False

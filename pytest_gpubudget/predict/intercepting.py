@@ -14,7 +14,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from pytest_gpubudget.modes import function_mode, hide_from_dynamo
+from pytest_gpubudget.modes import function_mode, function_modes, hide_from_dynamo
 from pytest_gpubudget.patching import in_new_threads, patched
 from pytest_gpubudget.predict.placement import Placer, Where, meaning
 
@@ -35,6 +35,13 @@ class _Mode(TorchFunctionMode):
             return placer.call(func, args, kwargs)
         finally:
             set_eval_frame(compiler)
+
+
+def is_only_marking() -> bool:
+    """Whether this thread's innermost mode is the redirection, and no peak is being predicted."""
+    placer, modes = Placer.current, function_modes()
+    is_innermost = bool(modes) and isinstance(modes[-1], _Mode)
+    return is_innermost and placer is not None and not placer.places.follows_operators
 
 
 def _in_a_graph(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
