@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from pytest_gpubudget import pace
 from pytest_gpubudget.model import Measurement, Run, TimeBaseline
-from pytest_gpubudget.verdict.timing import Samples
+from pytest_gpubudget.verdict.timing import THREADS_WORTH_IT, Samples
 
-#: From this speed-up a step is timed on all threads; with a baseline of either kind, from these.
-_WORTH_IT, _STAYS_ON_ALL, _LEAVES_ONE = 1.4, 1.25, 1.6
+#: With a baseline of either kind, a step is timed on all threads from these speed-ups.
+_STAYS_ON_ALL, _LEAVES_ONE = 1.25, 1.6
 _CLOSE = 1.15
 #: More than one core manages, so that the speed-up which follows is a lower bound.
 _FLOPS, _BYTES_A_SECOND = 150e9, 50e9
@@ -51,5 +51,5 @@ def needs_run(samples: Samples, old: TimeBaseline | None) -> bool:
 
 def are_worth_it(speedup: float, old: TimeBaseline | None) -> bool:
     if old is None or old.own_threads is None:
-        return speedup >= _WORTH_IT
+        return speedup >= THREADS_WORTH_IT
     return speedup >= (_LEAVES_ONE if old.threads == 1 else _STAYS_ON_ALL)

@@ -21,6 +21,8 @@ ALPHA = 0.0005
 ALPHA_PER_LOOK = ALPHA / len(LOOKS)
 #: A check that could not have seen this many times its floor is inconclusive, not a pass.
 BLIND = 3
+#: From this speed-up a step is timed on all of torch's threads.
+THREADS_WORTH_IT = 1.4
 TRACED = "it ran under coverage or a debugger, which changes its speed"
 
 # Deviations between the day of the baseline and today, which the runs of one day cannot show:
@@ -129,6 +131,13 @@ class _Evidence:
             scaled * _DRIFT_LONG_STEP * min(1, stats.centre(self.old) / _LONG_STEP_S) ** 2,
         )
 
+    @property
+    def shrinking(self) -> float:
+        """On one thread, serial work looks smaller by as much as threads speed the step up."""
+        if not self.samples.runs[0].is_narrowed:
+            return 1.0
+        return max(1, self.baseline.speedup or THREADS_WORTH_IT)
+
     def test(self, sample: Sequence[float]) -> stats.Comparison:
         return stats.welch(sample, self.old, self.drift)
 
@@ -157,7 +166,7 @@ class _Evidence:
         first = self.samples.first
         is_unlike = first.was_predicting or first.was_traced or self.samples.is_first_unlike
         can_clear = count > 1 or not (count or is_unlike)
-        if can_clear and stats.change(self.most, self.old) < slowdown / 2:
+        if can_clear and stats.change(self.most, self.old) * self.shrinking < slowdown / 2:
             return False
         if count < RUNS // 2:
             return True
@@ -170,9 +179,8 @@ class _Evidence:
         # The gap between the bounds hides nothing if even the upper one is under the floor.
         is_over = stats.change(self.most, self.old) >= slowdown
         unknown = stats.centre(self.most) / stats.centre(self.least) if is_over else 1
-        # On one thread, serial work looks smaller by as much as threads speed the step up.
-        hidden = max(1, self.baseline.speedup or 1) if self.samples.runs[0].is_narrowed else 1
-        return ((1 + max(slowdown, seen.detectable(ALPHA_PER_LOOK))) * unknown - 1) * hidden
+        least = (1 + max(slowdown, seen.detectable(ALPHA_PER_LOOK))) * unknown - 1
+        return least * self.shrinking
 
     def noise(self) -> str:
         if reason := disturbance(self.samples.runs) or contention(self.samples.runs):
