@@ -165,6 +165,25 @@ def test_its_report_can_be_compared_with_any_other(repo, gpubudget):
     for pair in (("against.json", "report.json"), ("report.json", "against.json")):
         status, text = gpubudget("compare", *pair)
         assert status == 0 and "matches" in text and "+0.0% at the same pace" in text
+    (reports := repo.path / "reports").mkdir()
+    for name in ("against.json", "report.json"):
+        (repo.path / name).rename(reports / name)
+    status, text = gpubudget("history", reports)
+    assert status == 0 and "stable" in text and "degrading" not in text and "improving" not in text
+
+
+def test_sides_that_need_one_lock_take_turns_as_whole_runs(repo):
+    repo.write("""
+        import fcntl
+        @pytest.fixture(scope="session")
+        def held():
+            with open(os.environ["LOG"] + ".lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                yield
+        def test_it(profiler, spend, held): profiler(lambda: (mib(1), spend(5)))
+    """)
+    commit()
+    assert repo.run(AGAINST).tests["test_it"].verdicts["time"] == "pass"
 
 
 def test_a_revision_that_cannot_be_found(repo, tmp_path_factory, monkeypatch):

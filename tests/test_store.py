@@ -16,7 +16,14 @@ from pytest_gpubudget.baselines.format import BaselineFile, decode, encode
 from pytest_gpubudget.baselines.store import Key, Store
 from pytest_gpubudget.details import CATEGORIES, CompositionBaseline, ProfileBaseline
 from pytest_gpubudget.errors import BaselineError
-from pytest_gpubudget.model import COUNTERS, Count, MemoryBaseline, TimeBaseline, WorkBaseline
+from pytest_gpubudget.model import (
+    COUNTERS,
+    Count,
+    GarbageBaseline,
+    MemoryBaseline,
+    TimeBaseline,
+    WorkBaseline,
+)
 
 names = st.text(min_size=1, max_size=12) | st.sampled_from(["[\n1]", "a[b]", "<<<<<<<"])
 sizes = st.integers(1, 2**50)
@@ -39,6 +46,8 @@ memories = st.builds(
     MemoryBaseline,
     *(sizes, st.none() | sizes, st.none(), names, st.none() | works, st.none() | compositions),
     st.none() | st.dictionaries(st.sampled_from(["device", "host"]), sizes),
+    garbage=st.none() | st.builds(GarbageBaseline, sizes, sizes),
+    formerly=st.none() | names,
 )
 runs = st.lists(times, min_size=2, max_size=8).map(tuple)
 parts = st.fixed_dictionaries({"python": times}, optional={"memory": times})
@@ -49,6 +58,9 @@ timings = st.builds(
     TimeBaseline,
     *(runs, runs, parts, parts, st.integers(1, 9), names, st.booleans()),
     *(st.integers(1, 2), profiles, st.none() | shares),
+    own_threads=st.none() | st.integers(1, 9),
+    speedup=st.none() | times,
+    coarse=st.booleans(),
 )
 
 

@@ -10,7 +10,7 @@ import random
 import sys
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
@@ -144,4 +144,5 @@ class Seeding:
 def _seed_torch(torch: Any, seed: int) -> None:
     torch.default_generator.manual_seed(_UNCHOSEN + seed)
     if torch.backends.cuda.is_built():
-        torch.cuda.manual_seed_all(seed)
+        with suppress(RuntimeError):  # The card is lost, which the test's set-up reports.
+            torch.cuda.manual_seed_all(seed)

@@ -346,3 +346,17 @@ def test_the_process_metric_adds_the_context(suite, virtual_gpu, check, offset):
         assert budget["verdict"] == "inconclusive" and "container" in budget["message"]
     else:
         assert budget["verdict"] == "fail" and "500.0 MiB > 450.0 MiB" in budget["message"]
+
+
+def test_a_cached_model_counts_whole_whichever_test_built_it(suite, gpu, check):
+    suite.write("""
+        import functools
+        @functools.cache
+        def load():
+            return nn.ModuleDict({"used": nn.Linear(8, 8), "other": nn.Linear(2048, 2048)}).cuda()
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize("turn", [1, 2])
+        def test_it(turn): load()["used"].bias.sum()
+    """)
+    first, second = (test.peak for test in check().tests.values())
+    assert first == second > 16
