@@ -5,8 +5,6 @@ CUDA_VENV ?= .venv-cuda
 CUDA_BIN := $(CUDA_VENV)/bin
 
 PYTEST_FLAGS := -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=function
-PREDICTION_TESTS := $(wildcard $(addprefix tests/test_,allocator.py fake.py predict*.py redirect*.py) \
-	tests/test_convolutions.py tests/test_recorded_operators.py)
 
 .PHONY: demo demo-huggingface test test-cuda lint baselines
 
@@ -23,12 +21,13 @@ test: $(VENV)/.installed-dev
 test-cuda: $(CUDA_VENV)/.installed
 	$(CUDA_BIN)/python -m tests.virtual_gpu
 	$(CUDA_BIN)/python -m pytest tests/cuda $(PYTEST_FLAGS)
-	CUDA_VISIBLE_DEVICES= $(CUDA_BIN)/python -m pytest $(PREDICTION_TESTS) $(PYTEST_FLAGS)
+	CUDA_VISIBLE_DEVICES= $(CUDA_BIN)/python -m pytest tests/predict tests/tracking/test_internals.py $(PYTEST_FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 baselines: $(VENV)/.installed-huggingface
 	$(BIN)/python -m pytest examples --update-baselines --gpu-budget-prune

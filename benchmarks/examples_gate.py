@@ -18,7 +18,7 @@ EXAMPLES = ("examples", "--ignore=examples/huggingface", "--gpu-budget", "--gpu-
 # A plugin that makes each step compute for half as long again, without another operator.
 SLOWER = """
 import time
-from pytest_gpubudget.profiler import Profiler
+from pytest_gpubudget.profiler.profiler import Profiler
 call = Profiler.__call__
 
 def slowed(self, step, **options):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -92,3 +93,11 @@ def share(hits):
         return "not run"
     low, high = binomtest(sum(hits), len(hits)).proportion_ci()
     return f"{sum(hits)}/{len(hits)} = {sum(hits) / len(hits):.1%} ({low:.1%}–{high:.1%})"
+
+
+def plugin_at(ref, folder):
+    """A folder for PYTHONPATH, with the package as it was at that revision."""
+    archive, other = Path(folder, "other.zip"), Path(folder, "other")
+    subprocess.run(["git", "archive", "-o", archive, ref, "pytest_gpubudget"], cwd=ROOT, check=True)
+    shutil.unpack_archive(archive, other)
+    return other

@@ -15,8 +15,8 @@ from harness import run_pytest
 
 from pytest_gpubudget.baselines import format as baseline
 from pytest_gpubudget.baselines.store import Key, Store
-from pytest_gpubudget.errors import GpuBudgetError
-from pytest_gpubudget.report import saved
+from pytest_gpubudget.model.errors import GpuBudgetError
+from pytest_gpubudget.report import loading
 
 MODULES, TESTS, KILLS = 40, 5, 20
 MODULE = f"""
@@ -84,7 +84,7 @@ def refusals(folder):
     (path := Store(folder).path(key)).parent.mkdir(parents=True)
     readers = {
         "baseline": (baseline.LIMITS, lambda: Store(folder).get(key)),
-        "report": (saved.LIMITS, lambda: saved.load(path)),
+        "report": (loading.LIMITS, lambda: loading.load(path)),
     }
     for kind, (limits, read) in readers.items():
         half = limits.mib * 2**19

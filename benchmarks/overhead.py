@@ -1,10 +1,11 @@
 """What the plugin costs, and that it changes nothing.
 
-python benchmarks/overhead.py    # about three minutes on two cores
+python benchmarks/overhead.py    # about six minutes on two cores
 """
 
 import hashlib
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,17 +14,23 @@ from contextlib import nullcontext
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from harness import ROOT
 from tabulate import tabulate
+from torch import nn
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_gpubudget import Profiler, cards, stats
-from pytest_gpubudget.measure import heap
-from pytest_gpubudget.measure.cpu import CpuBackend
+from pytest_gpubudget import Profiler
+from pytest_gpubudget.devices.cpu import CpuBackend
+from pytest_gpubudget.devices.predicted import PredictedBackend
 from pytest_gpubudget.measure.meter import Meter
-from pytest_gpubudget.measure.predicted import PredictedBackend
-from pytest_gpubudget.predict.redirect import standing_in
+from pytest_gpubudget.model import cards
+from pytest_gpubudget.predict.device.stand_ins import standing_in
+from pytest_gpubudget.stats import ttest
+from pytest_gpubudget.system import heap
 
 sys.path.insert(0, str(ROOT / "examples"))
 from trading.bars import synthetic_bars
@@ -93,8 +100,8 @@ def tracking(build, backend, pairs=15):
     return ratio(times[True], times[False])
 
 
-def predicting(build, on_card, pairs=15):
-    """Predicted steps, and steps that are only redirected, over plain ones, taken in turns."""
+def in_turns(build, on_card, others, pairs):
+    """The seconds of predicted steps, of those under each of `others`, and of plain ones."""
     card, plain = cards.find("A100"), build().step
     with standing_in(card):
         step = on_card().step
@@ -104,24 +111,63 @@ def predicting(build, on_card, pairs=15):
             recording = meter.begin("tracked")
             step()
             meter.begin_step(recording)
-            return seconds(step)
+            return seconds(lambda: (step(), meter.backend.peaks()))  # With all its bookkeeping.
 
-    def redirected():
-        with standing_in(card):
-            step()
-            return seconds(step)
+    def under(mode):
+        with standing_in(card) if mode == "redirected" else mode():
+            (own := step if mode == "redirected" else plain)()
+            return seconds(own)
 
-    times = {predicted: [], redirected: [], lambda: (plain(), seconds(plain))[1]: []}
+    times = {take: [] for take in (predicted, *(partial(under, m) for m in (*others, nullcontext)))}
     for _ in range(pairs):
-        for take in random.sample(list(times), 3):
+        for take in random.sample(list(times), len(times)):
             with heap.retaining():  # As in any measured step.
                 times[take].append(take())
-    *ours, theirs = times.values()
-    return [ratio(each, theirs) for each in ours]
+    return list(times.values())
+
+
+def predicting(build, on_card, pairs=25):
+    *ours, plain = in_turns(build, on_card, ["redirected"], pairs)
+    return [ratio(each, plain) for each in ours]
+
+
+class Bare(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def tiny_layers(optimizer, device):
+    layers = [part for _ in range(100) for part in (nn.Linear(16, 16), nn.ReLU())]
+    model, batch = nn.Sequential(*layers).to(device), torch.randn(4, 16, device=device)
+    optimizer = optimizer(model.parameters(), lr=1e-3)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+
+    return SimpleNamespace(step=step)
+
+
+class Peer(MemTracker):
+    """It refuses a second pass through a model, unless it is told to forget the first."""
+
+    def _pre_fw_hook(self, module, inputs):
+        if isinstance(module, nn.Sequential):
+            self.reset_mod_stats()
+        super()._pre_fw_hook(module, inputs)
+
+
+def tiny_operators(optimizer):
+    """What each adds to a plain step, as a multiple of what a mode that does nothing adds."""
+    builds = (partial(tiny_layers, optimizer, device) for device in ("cpu", "cuda"))
+    ours, peer, bare, plain = map(statistics.median, in_turns(*builds, [Peer, Bare], pairs=40))
+    multiples = (f"{(each - plain) / (bare - plain):.2f}" for each in (ours, peer))
+    return optimizer.__name__, f"{plain * 1e3:.1f} ms", f"{(bare - plain) * 1e3:.1f} ms", *multiples
 
 
 def ratio(ours, theirs):
-    seen = stats.paired(ours, theirs)
+    seen = ttest.paired(ours, theirs)
     low, high = seen.interval
     return f"{1 + seen.change:.3f} ({1 + low:.3f}–{1 + high:.3f})"
 
@@ -153,6 +199,8 @@ def fingerprint(workload):
 def main():
     start_up()
     torch.set_num_threads(1)
+    headers = ("100 tiny layers", "step", "a bare mode adds", "predicting ÷ that", "MemTracker")
+    print(tabulate(map(tiny_operators, (torch.optim.SGD, torch.optim.Adam)), headers))
     bars, rows = synthetic_bars(), []
     for name, workload in WORKLOADS.items():
         build = lambda: workload(bars, CPU, 1.0)  # noqa: B023, E731

@@ -17,7 +17,7 @@ from pathlib import Path
 from harness import ROOT, run_gate
 from tabulate import tabulate
 
-from pytest_gpubudget.measure.predicted import ERROR_RANGE
+from pytest_gpubudget.devices.predicted import ERROR_RANGE
 from pytest_gpubudget.predict.allocator import Allocator, Block
 from pytest_gpubudget.predict.tuning import Tuning
 

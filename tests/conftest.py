@@ -49,7 +49,8 @@ def keep_libraries_imported(monkeypatch):
 # A clock that only the suite's own steps move, so that no test depends on the machine's speed.
 VIRTUAL_CLOCK = """
 import os, pytest
-from pytest_gpubudget.measure import clock, reference
+from pytest_gpubudget.system import clock
+from pytest_gpubudget.devices import reference
 
 @pytest.fixture(autouse=True)
 def spend(monkeypatch):

@@ -10,18 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpubudget import jsonfile
-from pytest_gpubudget.baselines.format import (
-    KINDS,
-    LIMITS,
-    BaselineFile,
-    Entry,
-    FileKind,
-    decode,
-    encode,
-)
-from pytest_gpubudget.errors import BaselineError, NotWritten
-from pytest_gpubudget.files import locked, write_atomically
+from pytest_gpubudget.baselines.format import LIMITS, BaselineFile, decode, encode
+from pytest_gpubudget.model.baseline import KINDS, Entry, FileKind
+from pytest_gpubudget.model.errors import BaselineError, NotWritten
+from pytest_gpubudget.system import jsonfile
+from pytest_gpubudget.system.files import locked, write_atomically
 
 
 class Key(NamedTuple):
@@ -36,7 +29,7 @@ Contents = Mapping[str, bytes | str]
 
 
 class Store:
-    """With `contents`, it looks tests up there, as a worker on another machine has to."""
+    """Reads and writes the baseline folder; with `contents`, reads those, for a remote worker."""
 
     def __init__(self, root: Path, contents: Contents | None = None) -> None:
         self.root = root

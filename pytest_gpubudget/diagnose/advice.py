@@ -3,14 +3,11 @@
 A saving of memory is worked out on the peak of every phase, since another may then be the highest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_gpubudget.details import Category, Composition
-from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.units import format_duration, format_size
+from pytest_gpubudget.model.details import Category, Composition
+from pytest_gpubudget.model.measurement import Measurement
 
 #: Advice that saves less of the peak or of the step than this is not given.
 _WORTHWHILE = 0.05
@@ -60,18 +57,6 @@ def of(measurement: Measurement) -> Advice:
     total_s = sum(item.saving_s or 0 for item in on_time)
     step_s = measurement.run.step_s if measurement.run else 0.0
     return Advice((*items, *on_time), total_bytes, min(total_s, step_s))
-
-
-def amount(size_bytes: int | None, seconds: float | None) -> str:
-    return f"about -{format_size(size_bytes) if size_bytes else format_duration(seconds or 0)}"
-
-
-def explain(advice: Advice, on_memory: bool) -> str:
-    items = [item for item in advice.items if bool(item.saving_bytes) == on_memory]
-    lines = [f"  {item.text} ({amount(item.saving_bytes, item.saving_s)})" for item in items]
-    if len(items) > 1:
-        lines.append(f"  all together: {amount(advice.total_bytes * on_memory, advice.total_s)}")
-    return "\n".join(["Try", *lines]) if lines else ""
 
 
 def _saving(composition: Composition, effects: Sequence[Effect]) -> int:

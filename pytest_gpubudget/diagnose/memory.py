@@ -1,13 +1,11 @@
 """What a peak is made of, and what grew."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 
-from pytest_gpubudget.details import CATEGORIES, Composition, CompositionBaseline, Tensors
-from pytest_gpubudget.diagnose.text import shortened
-from pytest_gpubudget.units import format_size
+from pytest_gpubudget.model.baseline import CompositionBaseline
+from pytest_gpubudget.model.checks import Finding
+from pytest_gpubudget.model.details import Composition, Tensors
 
 #: Kinds of tensor in a baseline, and causes in a message.
 _STORED, _SHOWN = 16, 5
@@ -58,48 +56,18 @@ def growth(now: Composition, old: CompositionBaseline) -> list[tuple[Tensors, fl
     return found
 
 
-def explain(now: Composition, old: CompositionBaseline | None) -> str:
+def causes(now: Composition, old: CompositionBaseline | None) -> Iterator[Finding]:
+    """The peak by category, and a cause for each line and module, the largest first."""
+    yield Finding("composition", now=now, old=old)
     grown = growth(now, old) if old else []
-    causes = grown or [(tensors, tensors.size_bytes) for tensors in now.tensors]
-    lines = ["", *_table(now, old)]
-    if causes:
-        lines += ["Largest growth" if grown else "Largest tensors"]
-        lines += _causes(causes, sign="+" if grown else "")
-    return "\n".join(lines)
-
-
-def _table(now: Composition, old: CompositionBaseline | None) -> Iterator[str]:
-    yield f"{f'At the peak ({now.phase})':<24}" + (f"{'now':>12}{'baseline':>12}" if old else "")
-    for name in CATEGORIES:
-        size, before = now.categories[name], old.categories.get(name, 0) if old else 0
-        if size or before:
-            row = f"  {name:<22}{format_size(size):>12}"
-            if old is not None:
-                change = ("+" if size > before else "-") + format_size(abs(size - before))
-                row += f"{format_size(before):>12}{change if size != before else '':>13}"
-            yield row.rstrip()
-
-
-def _causes(causes: list[tuple[Tensors, float]], sign: str) -> Iterator[str]:
-    """A row for each line and module, with the tensors that weigh most in it."""
     rows: dict[object, list[tuple[Tensors, float]]] = {}
-    for tensors, size in sorted(causes, key=lambda cause: -cause[1]):
-        rows.setdefault((tensors.line, tensors.module, tensors.category), []).append(
-            (tensors, size)
-        )
-    totals = [(sum(size for _, size in row), row) for row in rows.values()]
-    totals.sort(key=lambda pair: -pair[0])
-    for total, row in totals[:_SHOWN]:
+    sizes = grown or [(tensors, tensors.size_bytes) for tensors in now.tensors]
+    for each, size in sorted(sizes, key=lambda cause: -cause[1]):
+        rows.setdefault((each.line, each.module, each.category), []).append((each, size))
+    totals = sorted(((sum(s for _, s in row), row) for row in rows.values()), key=lambda p: -p[0])
+    if totals:
+        yield Finding("largest_growth" if grown else "largest_tensors")
+    for total, ((most, _), *others) in totals[:_SHOWN]:
         if total >= _NEGLIGIBLE * totals[0][0]:
-            yield f"  {sign + format_size(total):>12}  {_described(row[0][0], len(row) > 1)}"
-
-
-def _described(tensors: Tensors, has_others: bool) -> str:
-    what = str(tensors.category)
-    if tensors.shape is not None:
-        what += f" {tensors.shape} {tensors.dtype}"
-    what += f" × {tensors.count}" * (tensors.count > 1) + " and others" * has_others
-    where = (
-        (tensors.line, shortened(tensors.source or "")) if tensors.line else ("made out of sight",)
-    )
-    return "  ".join(filter(None, (*where, tensors.module, what)))
+            facts = {"tensors": most, "has_others": bool(others), "is_growth": bool(grown)}
+            yield Finding("tensors", size=total, line=most.line, **facts)

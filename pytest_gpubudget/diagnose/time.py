@@ -1,16 +1,15 @@
 """Which layers are slow, and where a step has grown."""
 
-from __future__ import annotations
-
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from pytest_gpubudget.details import Layer, Profile, ProfileBaseline
-from pytest_gpubudget.diagnose.text import shortened
-from pytest_gpubudget.units import format_duration
+from pytest_gpubudget.model.baseline import ProfileBaseline
+from pytest_gpubudget.model.checks import Finding
+from pytest_gpubudget.model.details import Layer, Profile
 
 #: A bottleneck is this many deviations over the mean layer; it is severe at twice that.
 _DEVIATIONS = 1.5
@@ -66,17 +65,18 @@ def _in_ms(profile: Profile) -> list[dict[str, float]]:
     return [{str(name): seconds * 1e3 for name, seconds in part.items()} for part in parts]
 
 
-def explain(now: Profile, old: ProfileBaseline | None) -> str:
+def causes(now: Profile, old: ProfileBaseline | None) -> list[Finding]:
+    """Where the step grew, or else where its time goes."""
     grown = list(_causes(now, old)) if old else []
-    title = "Where the step grew" if grown else "Where the time goes"
-    return "\n".join(["", f"{title}, in an instrumented run", *(grown or _causes(now, None))])
+    return [Finding("time_grew" if grown else "time_goes"), *(grown or _causes(now, None))]
 
 
-def _causes(now: Profile, old: ProfileBaseline | None) -> Iterator[str]:
-    sign, old = "+" if old else "", old or ProfileBaseline({}, {}, {}, {}, now.settings)
+def _causes(now: Profile, old: ProfileBaseline | None) -> Iterator[Finding]:
+    cause = partial(Finding, "time_in", is_growth=old is not None)
+    old = old or ProfileBaseline({}, {}, {}, {}, now.settings)
     for name, value in now.settings.items():
         if old.settings.get(name, value) != value:
-            yield f"  setting   {name}: {old.settings[name]} → {value}"
+            yield Finding("setting", name=name, old=old.settings[name], new=value)
     phases, operators, layers, lines = _in_ms(now)
     # The machine's pace is taken from the phase that grew least.
     large = [name for name, ms in old.phases.items() if ms >= 0.1 * sum(old.phases.values())]
@@ -91,9 +91,6 @@ def _causes(now: Profile, old: ProfileBaseline | None) -> Iterator[str]:
         changes = {name: ms - pace * before.get(name, unstored) for name, ms in part.items()}
         return [pair for pair in Counter(changes).most_common(_SHOWN) if pair[1] > max(least, 0)]
 
-    def amount(ms: float) -> str:
-        return f"{sign + format_duration(ms / 1e3):>10}"
-
     # Instrumentation adds to the time between operators, beside which their own may look small.
     in_operators = _NEGLIGIBLE * sum(operators.values())
     is_renamed = not old.layers.keys() <= layers.keys()
@@ -102,8 +99,8 @@ def _causes(now: Profile, old: ProfileBaseline | None) -> Iterator[str]:
         ("layer", [] if is_renamed else grown(layers, old.layers)),
         ("operator", grown(operators, old.operators, min(least, in_operators))),
     ):
-        yield from (f"  {title:<9}{amount(ms)}  {name}" for name, ms in found[:1])
+        yield from (cause(part=title, name=name, seconds=ms / 1e3) for name, ms in found[:1])
     for source, ms in grown(lines, old.lines):
-        line = next(each for each in now.lines if each.source == source)
-        waits = "  (only waits)" if (line.waiting_s or 0) >= _IDLE * line.seconds else ""
-        yield f"  {'line':<9}{amount(ms)}  {line.line}  {shortened(source)}{waits}"
+        at = next(each for each in now.lines if each.source == source)
+        waits = (at.waiting_s or 0) >= _IDLE * at.seconds
+        yield cause(part="line", line=at.line, source=source, seconds=ms / 1e3, waits=waits)

@@ -1,1 +1,1 @@
-"""Gathers what the decision rules need for one test, from the store or from fresh runs."""
+"""From measurements to checks. `judge` is the way in."""

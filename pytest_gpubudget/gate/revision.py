@@ -1,26 +1,25 @@
 """Judging a test against the same test in a git revision, measured now."""
 
-from __future__ import annotations
-
-from pytest_gpubudget.details import ProfileBaseline
 from pytest_gpubudget.diagnose import time
-from pytest_gpubudget.errors import NoSuchTest, RunError
-from pytest_gpubudget.gate.common import FRESH_RUN_TRACED, Measured, Trial
-from pytest_gpubudget.model import Check, Kind, Manner, Measurement, Verdict
-from pytest_gpubudget.sampling import paired_costs
-from pytest_gpubudget.verdict import coarse, pairs
-from pytest_gpubudget.verdict.timing import Samples
+from pytest_gpubudget.gate.rules import coarse, pairs
+from pytest_gpubudget.gate.rules.evidence import TimedRuns
+from pytest_gpubudget.gate.trial import Trial
+from pytest_gpubudget.model.baseline import ProfileBaseline
+from pytest_gpubudget.model.checks import Check, Finding, Kind, Verdict
+from pytest_gpubudget.model.errors import NoSuchTest, RunError
+from pytest_gpubudget.model.measurement import Manner, Measured, Measurement
+from pytest_gpubudget.stats.sampling import paired_costs
 
 
 def check(trial: Trial) -> None:
-    judgement, name = trial.judgement, trial.against.name
+    judgement = trial.judgement
     try:
         found = list(trial.reruns.of_revision().values())
     except NoSuchTest:
-        _not_compared(trial, "no-baseline", f"The test is new: it does not exist in {name}")
+        _not_compared(trial, "no-baseline", Finding("new_test"))
         return
     except RunError as error:
-        _not_compared(trial, "inconclusive", f"Not compared with {name}: {error}")
+        _not_compared(trial, "inconclusive", Finding("revision_failed", why=str(error)))
         return
 
     def old_profile(name: str) -> ProfileBaseline | None:
@@ -32,8 +31,7 @@ def check(trial: Trial) -> None:
     old = {m.name: m for m in trial.with_counters(found, revision=True)}
     for measurement in judgement.measurements:
         if measurement.name not in old:
-            message = f"The measurement is new: it does not exist in {name}"
-            _not_compared(trial, "no-baseline", message, measurement.name)
+            _not_compared(trial, "no-baseline", Finding("new_measurement"), measurement.name)
         else:
             trial.compare_with(measurement, old[measurement.name], trial.against.torch)
     if trial.coarse_slowdown is not None:
@@ -48,19 +46,21 @@ def check(trial: Trial) -> None:
             if s.name in old
         ]
         _take_pairs(trial, everything, trial.slowdown)
-        judgement.add(*(pairs.check(each, trial.slowdown, trial.against) for each in everything))
+        judgement.add(*(pairs.check(each, trial.slowdown) for each in everything))
 
 
-def _same_threads(samples: Samples, old: Measurement) -> bool:
+def _same_threads(samples: TimedRuns, old: Measurement) -> bool:
     return old.run is not None and old.run.own_threads == samples.first.own_threads
 
 
-def _not_compared(trial: Trial, verdict: Verdict, message: str, name: str | None = None) -> None:
+def _not_compared(
+    trial: Trial, verdict: Verdict, finding: Finding, name: str | None = None
+) -> None:
     kinds: list[Kind] = ["memory"] if trial.slowdown is None else ["memory", "time"]
-    trial.judgement.add(*(Check(kind, verdict, message, name) for kind in kinds))
+    trial.judgement.add(*(Check(kind, verdict, finding, name) for kind in kinds))
     for measurement in trial.judgement.measurements:
         if name in (None, measurement.name):
-            trial.check_leak(measurement, None)
+            trial.check_leak(measurement)
 
 
 def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) -> None:
@@ -71,9 +71,9 @@ def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) ->
         if not waiting:
             return
         sides: tuple[Measured, Measured] = ({}, {})
+        error: Finding | str = Finding("run_lacks_it")
         try:
             sides = trial.reruns.in_turns(index, {each.name: each.manner for each in waiting})
-            error = "a fresh run lacked this measurement"
         except RunError as failure:
             error = str(failure)
         for each in waiting:
@@ -82,7 +82,7 @@ def _take_pairs(trial: Trial, everything: list[pairs.Pairs], slowdown: float) ->
                 each.error = error
                 continue
             if new.run.was_traced or old.run.was_traced:
-                each.error = FRESH_RUN_TRACED
+                each.error = Finding("run_traced")
                 continue
             new_s, old_s = paired_costs(new.steps, old.steps)
             each.is_lopsided = new.run.shares_process

@@ -1,159 +1,165 @@
 """Judging a test against its stored baselines, or recording them."""
 
-from __future__ import annotations
-
+import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from pytest_gpubudget.baselines.format import Entry, FileKind
+from msgspec.structs import replace
+
 from pytest_gpubudget.baselines.store import Key, Store
 from pytest_gpubudget.diagnose import time
-from pytest_gpubudget.errors import BaselineError
-from pytest_gpubudget.gate.common import Judgement, Trial
-from pytest_gpubudget.model import Check, Manner, Measurement, MemoryBaseline, TimeBaseline
-from pytest_gpubudget.verdict import coarse, memory, rules, timing, work
+from pytest_gpubudget.gate.rules import coarse, memory, timing, work
+from pytest_gpubudget.gate.trial import Judgement, Trial
+from pytest_gpubudget.model.baseline import Entry, FileKind, MemoryBaseline, TimeBaseline
+from pytest_gpubudget.model.checks import Check, Finding, Strictness
+from pytest_gpubudget.model.errors import BaselineError
+from pytest_gpubudget.model.measurement import Manner, Measurement
 
 
 def key_for(kind: FileKind, environment: Mapping[str, Any], nodeid: str) -> Key:
     return Key(kind, environment[f"{kind}_key"], nodeid)
 
 
-def _without_redirection(key: Key) -> Key:
-    return key._replace(environment=key.environment.replace("-redirected", ""))
+@dataclasses.dataclass(frozen=True)
+class StoredBaselines:
+    """One test's baselines in one environment."""
 
+    store: Store
+    environment: Mapping[str, Any]
+    nodeid: str
+    #: The id under which a test without baselines may have left some, if only one can be meant.
+    find_former: Callable[[Key], str | None] = lambda key: None
 
-def check(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
-    judgement, slowdown = trial.judgement, trial.slowdown
-    key = key_for("memory", environment, nodeid)
-    if (old := _load(trial, store, key)) is not None:
+    def _key(self, kind: FileKind) -> Key:
+        return key_for(kind, self.environment, self.nodeid)
+
+    def _load(self, trial: Trial, key: Key) -> dict[str, Any] | None:
+        try:
+            return self.store.get(key)
+        except BaselineError as error:
+            trial.judgement.add(Check(key.kind, "fail", Finding("text", text=str(error))))
+            return None
+
+    def manners(self) -> dict[str, Manner]:
+        """For the first look, which can clear a test only if it is timed as the baseline was."""
+        with suppress(BaselineError):  # Judging reports it.
+            times = _from_fresh_runs(self.store.get(self._key("time"))).items()
+            return {name: dataclasses.replace(t.manner, step_by_step=False) for name, t in times}
+        return {}
+
+    def check(self, trial: Trial) -> None:
+        former = self._former_id(trial)
+        own = dataclasses.replace(self, nodeid=former or self.nodeid)
+        own._check_exact(trial)
+        own._check_times(trial)
+        if former is not None:
+            trial.judgement.warnings.append(Finding("renamed", former=former))
+
+    def _check_exact(self, trial: Trial) -> None:
+        judgement, key = trial.judgement, self._key("memory")
+        if (old := self._load(trial, key)) is None:
+            return
         if old:
             judgement.measurements = trial.with_counters(judgement.measurements)
         for measurement in judgement.measurements:
             trial.compare(measurement, old.get(measurement.name))
-        if not old and (others := store.other_environments(key)):
-            note = f" (peaks from {', '.join(others)} are not comparable with {key.environment})"
-            judgement.checks = [
-                replace(c, message=c.message + note) if c.verdict == "no-baseline" else c
-                for c in judgement.checks
-            ]
+        if not old and (names := self.store.other_environments(key)):
+            for finding in (c.finding for c in judgement.checks if c.verdict == "no-baseline"):
+                finding.facts["others"] = Finding("other_peaks", names=names, own=key.environment)
 
-    key = key_for("time", environment, nodeid)
-    if trial.coarse_slowdown is not None:
-        _check_coarsely(trial, _load(trial, store, key) or {}, trial.coarse_slowdown)
-    if slowdown is None or (loaded := _load(trial, store, key)) is None:
-        return
-    times = _from_fresh_runs(loaded)
-    trial.old_profile = lambda name: times[name].profile if name in times else None
-    for samples in trial.samples:
-        if samples.name in times:
-            samples.time_in(times[samples.name].manner)
-    trial.take_runs(
-        lambda s: s.name in times and timing.needs_run(s, slowdown, times[s.name], trial.against)
-    )
-    for samples in trial.samples:
-        if samples.name in times:
-            judgement.add(timing.check(samples, slowdown, times[samples.name], trial.against))
-            continue
-        if samples.name in (_load(trial, store, _without_redirection(key)) or ()):
-            judgement.not_checked.append(rules.TIME_AGAIN)
-            continue
-        message = "No timing baseline for this hardware: record one with --update-baselines"
-        if others := store.other_environments(key):
-            message += f" (times from {', '.join(others)} are not comparable)"
-        judgement.add(Check("time", "no-baseline", message, samples.name, value=samples.step_s))
+    def _check_times(self, trial: Trial) -> None:
+        judgement, slowdown, key = trial.judgement, trial.slowdown, self._key("time")
+        if (slowdown, trial.coarse_slowdown) == (None, None):
+            return
+        loaded = self._load(trial, key)
+        for each in judgement.measurements:
+            if trial.coarse_slowdown is not None and (old := (loaded or {}).get(each.name)):
+                judgement.add(coarse.check(each, trial.coarse_slowdown, old, trial.against))
+        if slowdown is None or loaded is None:
+            return
+        times = _from_fresh_runs(loaded)
+        trial.old_profile = lambda name: times[name].profile if name in times else None
+        for samples in trial.samples:
+            if samples.name in times:
+                samples.time_in(times[samples.name].manner)
+        trial.take_runs(
+            lambda s: (
+                s.name in times and timing.needs_run(s, slowdown, times[s.name], trial.against)
+            )
+        )
+        plain = key._replace(environment=key.environment.replace("-redirected", ""))
+        for samples in trial.samples:
+            if (name := samples.name) in times:
+                judgement.add(timing.check(samples, slowdown, times[name], trial.against))
+            elif name in (self._load(trial, plain) or ()):
+                judgement.not_checked.append(Finding("unredirected"))
+            else:
+                finding = Finding("no_time_baseline", others=self.store.other_environments(key))
+                judgement.add(Check("time", "no-baseline", finding, name, value=samples.step_s))
 
+    def _former_id(self, trial: Trial) -> str | None:
+        """Whose baselines a test without its own takes over, if it does much the same work."""
+        key = self._key("memory")
+        with suppress(BaselineError):  # Judging reports it.
+            if self.store.get(key) or (former := self.find_former(key)) is None:
+                return None
+            old: dict[str, Any] = self.store.get(key._replace(nodeid=former))
+            measurements = trial.with_counters(trial.judgement.measurements)
+            pairs = [(m.work, old[m.name].work) for m in measurements if m.name in old]
+            if pairs and all(not (a and b) or _alike(a.calls, b.calls) for a, b in pairs):
+                return former
+        return None
 
-def _check_coarsely(trial: Trial, times: Mapping[str, TimeBaseline], slowdown: float) -> None:
-    for measurement in trial.judgement.measurements:
-        if (old := times.get(measurement.name)) is not None:
-            trial.judgement.add(coarse.check(measurement, slowdown, old, trial.against))
+    def update(self, trial: Trial) -> None:
+        former = self._former_id(trial)
+        for measurement in trial.judgement.measurements:
+            trial.check_leak(measurement)
+        self._record(trial, is_timed=True)
+        entry: dict[str, Any] = trial.judgement.baselines.get("memory", {})
+        if former is not None:
+            entry |= {name: replace(baseline, formerly=former) for name, baseline in entry.items()}
+
+    def propose(self, strictness: Strictness, trial: Trial) -> None:
+        """After a failed check: the baselines that would accept the change, where they differ."""
+        judged = trial.judgement
+        if not any(map(strictness.fails, judged.checks)):
+            return
+        times = {check.verdict for check in judged.checks if check.kind == "time"}
+        trial.judgement = Judgement(judged.measurements, judged.against)
+        self._record(trial, is_timed=bool(times & {"fail", "no-baseline"}))
+        judged.baselines = {
+            kind: entry
+            for kind, entry in trial.judgement.baselines.items()
+            if entry and entry != self.store.get(self._key(kind))
+        }
+        trial.judgement = judged
+
+    def _record(self, trial: Trial, is_timed: bool) -> None:
+        judgement, old = trial.judgement, self._load(trial, self._key("memory"))
+        is_timed = is_timed and (trial.slowdown, trial.coarse_slowdown) != (None, None)
+        times = self._load(trial, self._key("time")) if is_timed else None
+        if old is None or judgement.failed:
+            return
+        judgement.measurements = trial.with_counters(judgement.measurements)
+        judgement.baselines["memory"] = {
+            measurement.name: baseline
+            for measurement in judgement.measurements
+            if (baseline := _exact_baseline(trial, measurement, old.get(measurement.name)))
+        }
+        if times is not None and trial.slowdown is not None:
+            _record_times(trial, _from_fresh_runs(times), trial.slowdown)
+        elif times is not None:
+            _record_coarsely(trial, times)
 
 
 def _from_fresh_runs(times: Mapping[str, Any]) -> dict[str, TimeBaseline]:
     return {name: baseline for name, baseline in times.items() if not baseline.coarse}
 
 
-def manners(store: Store, environment: Mapping[str, Any], nodeid: str) -> dict[str, Manner]:
-    """For the first look, which can clear a test only if it is timed as the baseline was."""
-    with suppress(BaselineError):  # Judging reports it.
-        times = _from_fresh_runs(store.get(key_for("time", environment, nodeid)))
-        return {name: replace(old.manner, step_by_step=False) for name, old in times.items()}
-    return {}
-
-
-def former_id(
-    trial: Trial,
-    store: Store,
-    environment: Mapping[str, Any],
-    nodeid: str,
-    find: Callable[[Key], str | None],
-) -> str | None:
-    """Whose baselines a test without its own takes over, if it does much the same work."""
-    key = key_for("memory", environment, nodeid)
-    with suppress(BaselineError):  # Judging reports it.
-        if store.get(key) or (former := find(key)) is None:
-            return None
-        old: dict[str, Any] = store.get(key._replace(nodeid=former))
-        measurements = trial.with_counters(trial.judgement.measurements)
-        pairs = [(m.work, old[m.name].work) for m in measurements if m.name in old]
-        if pairs and all(
-            not (now and then) or _alike(now.calls, then.calls) for now, then in pairs
-        ):
-            return former
-    return None
-
-
 def _alike(now: Mapping[str, float], then: Mapping[str, float]) -> bool:
     """Most of the operators of one are among the other's."""
     return 2 * len(now.keys() & then.keys()) > min(len(now), len(then)) or not (now and then)
-
-
-def update(
-    trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str, former: str | None
-) -> None:
-    for measurement in trial.judgement.measurements:
-        trial.check_leak(measurement, None)
-    _record(trial, store, environment, nodeid, is_timed=True)
-    entry: dict[str, Any] = trial.judgement.baselines.get("memory", {})
-    if former is not None:
-        entry |= {name: replace(baseline, formerly=former) for name, baseline in entry.items()}
-
-
-def propose(trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str) -> None:
-    """After a failed check: the baselines that would accept the change, where they differ."""
-    judged = trial.judgement
-    is_timed = any(c.kind == "time" and c.verdict in ("fail", "no-baseline") for c in judged.checks)
-    trial.judgement = Judgement(judged.measurements)
-    _record(trial, store, environment, nodeid, is_timed)
-    judged.baselines = {
-        kind: entry
-        for kind, entry in trial.judgement.baselines.items()
-        if entry and entry != store.get(key_for(kind, environment, nodeid))
-    }
-    trial.judgement = judged
-
-
-def _record(
-    trial: Trial, store: Store, environment: Mapping[str, Any], nodeid: str, is_timed: bool
-) -> None:
-    judgement = trial.judgement
-    old = _load(trial, store, key_for("memory", environment, nodeid))
-    is_timed = is_timed and (trial.slowdown, trial.coarse_slowdown) != (None, None)
-    times = _load(trial, store, key_for("time", environment, nodeid)) if is_timed else None
-    if old is None or judgement.failed:
-        return
-    judgement.measurements = trial.with_counters(judgement.measurements)
-    judgement.baselines["memory"] = {
-        measurement.name: baseline
-        for measurement in judgement.measurements
-        if (baseline := _exact_baseline(trial, measurement, old.get(measurement.name)))
-    }
-    if times is not None and trial.slowdown is not None:
-        _record_times(trial, _from_fresh_runs(times), trial.slowdown)
-    elif times is not None:
-        _record_coarsely(trial, times)
 
 
 def _record_coarsely(trial: Trial, times: Mapping[str, TimeBaseline]) -> None:
@@ -201,7 +207,7 @@ def _exact_baseline(
     formerly = old.formerly if old else None
     new, result = memory.update(measurement, settings, old, torch)
     trial.judgement.add(result)
-    if old and result and result.verdict == "pass" and rules.differ(measurement, old):
+    if old and result and result.verdict == "pass" and memory.has_other_rules(measurement, old):
         new, old = memory.baseline_of(measurement, settings, torch), None
     counters = old.work if old else None
     new = new and replace(new, formerly=formerly)
@@ -211,11 +217,3 @@ def _exact_baseline(
         )
         trial.judgement.add(result)
     return None if new is None else trial.with_details(replace(new, work=counters), measurement)
-
-
-def _load(trial: Trial, store: Store, key: Key) -> dict[str, Any] | None:
-    try:
-        return store.get(key)
-    except BaselineError as error:
-        trial.judgement.add(Check(key.kind, "fail", str(error)))
-        return None

@@ -1,1 +1,1 @@
-"""Readings from a device and from the host. Nothing here decides or renders."""
+"""From the steps of a test to a `Measurement`. Nothing here decides or renders."""

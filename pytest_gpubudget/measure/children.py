@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 from torch.utils.data import get_worker_info
 
-from pytest_gpubudget.measure import clock
-from pytest_gpubudget.measure.backend import Backend
-from pytest_gpubudget.patching import patched
+from pytest_gpubudget.devices.backend import Backend
+from pytest_gpubudget.system import clock
+from pytest_gpubudget.system.patching import patched
 
 _UNCOUNTED = "a child process used torch, and its memory is not counted (profiler.spawn counts it)"
 #: A loader's workers fill the host's memory, and the others compile.
@@ -27,7 +27,7 @@ _SLOTS = 2**15
 
 
 class Children:
-    """A fork follows its own operators, if the back end does. Others are judged from outside."""
+    """Notices tensors in child processes: a fork says so itself, others are judged from outside."""
 
     _current: Children | None = None
 
@@ -78,16 +78,17 @@ class Children:
         if (self := cls._current) is None:
             return
         self._forks[os.getpid() % _SLOTS] = 1
-        if (census := self._backend.census) is None:  # CUDA does not work in a fork.
+        if (tracker := self._backend.tracker) is None:  # CUDA does not work in a fork.
             return
-        enter = census.enter
+        tracker.backlog.clear()
+        tracker.backlog.limit, enter = 0, tracker.ledger.enter
 
-        def enter_and_tell(key: object, size_bytes: int, owner: object) -> None:
-            enter(key, size_bytes, owner)
+        def enter_and_tell(*allocation: Any) -> None:
+            enter(*allocation)
             if get_worker_info() is None:
                 self._forks[_SLOTS] = 1
 
-        census.enter = enter_and_tell  # type: ignore[method-assign]
+        tracker.ledger.enter = enter_and_tell  # type: ignore[method-assign,assignment]
 
 
 @cache

@@ -4,8 +4,6 @@ Every collective is an operator, also those that DDP starts from C++. A kernel i
 back end's sees them without a dispatch mode, and neither waits for them nor reorders them.
 """
 
-from __future__ import annotations
-
 import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pytest_gpubudget import nodes
-from pytest_gpubudget.details import Communication
-from pytest_gpubudget.measure import clock
-from pytest_gpubudget.measure.card_queue import event_on, is_capturing
-from pytest_gpubudget.patching import patched
-from pytest_gpubudget.sampling import warmup_steps
+from pytest_gpubudget.devices.cuda.queue import event_on, is_capturing
+from pytest_gpubudget.model.details import Communication
+from pytest_gpubudget.stats.sampling import warmup_steps
+from pytest_gpubudget.system import clock
+from pytest_gpubudget.system.patching import patched
+from pytest_gpubudget.tracking import internals, nodes
 
 #: By operator: its kind, and the position of the tensors that a rank contributes.
 _OPERATORS = {
@@ -77,6 +75,8 @@ class _Call:
 
 
 class Collectives:
+    """Sees and times every collective of this rank."""
+
     def __init__(self, device: torch.device) -> None:
         #: Each gets the calls of its current step.
         self.readers: list[list[_Call]] = []
@@ -130,27 +130,27 @@ class Collectives:
             with patched(dist.Work, "wait", timed_wait):
                 yield
         finally:
-            library._destroy()
+            internals.destroy(library)
             self._release_buckets()
 
     def _kernel(self, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         operator = getattr(torch.ops.c10d, name).default
-        keys = keys.remove(torch._C.DispatchKey.BackendSelect)
+        keys = keys.remove(internals.DispatchKey.BackendSelect)
         kind, position = _OPERATORS[name]
-        names = (argument.name for argument in operator._schema.arguments)
+        names = (argument.name for argument in internals.schema_of(operator).arguments)
         given = dict(zip(names, args, strict=False)) | kwargs
         group = dist.ProcessGroup.unbox(given["process_group"])
-        with torch._C.DisableTorchFunction():
+        with internals.DisableTorchFunction():
             size_bytes = _size(args[position])
         sent = bytes_sent(kind, size_bytes, group.size(), given.get("root_rank") == group.rank())
         run = partial(self._timed, kind, sent, partial(operator.redispatch, keys, *args, **kwargs))
         if not self._on_gpu or is_capturing(self._device) or not _is_nccl(group, self._device):
             return run()
-        if (backward := torch._C._current_graph_task_id()) != self._backward:
+        if (backward := internals.current_graph_task_id()) != self._backward:
             self._release_buckets()
         self._backward, result = backward, run()
-        # Holding any other work would keep tensors alive that its caller is done with.
-        node = type(nodes.running()).__name__
+        # FixtureTensors any other work would keep tensors alive that its caller is done with.
+        node = type(nodes.running()[0]).__name__
         if backward != -1 and node in ("AccumulateGrad", "NoneType") and (work := _work(result)):
             self._reducing.append(work)
         return result
@@ -178,7 +178,7 @@ class Collectives:
 def _is_nccl(group: Any, device: torch.device) -> bool:
     """A group that was started without naming a back end calls its own "undefined"."""
     with suppress(RuntimeError):
-        return bool(group._get_backend(device).name() == "nccl")
+        return bool(internals.get_backend_of(group)(device).name() == "nccl")
     return False
 
 
@@ -193,7 +193,11 @@ def _work(result: Any) -> Any:
 def _size(value: Any) -> int:
     if not isinstance(value, torch.Tensor):
         return sum(map(_size, value))
-    return _size([value._values(), value._indices()]) if value.is_sparse else value.nbytes
+    return (
+        _size([internals.values(value), internals.indices(value)])
+        if value.is_sparse
+        else value.nbytes
+    )
 
 
 class _Step(NamedTuple):

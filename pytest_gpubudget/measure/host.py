@@ -1,7 +1,5 @@
 """Resident host memory of this process and its children."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import threading
@@ -11,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from pytest_gpubudget.background import in_background
-from pytest_gpubudget.measure import clock
+from pytest_gpubudget.system import clock
+from pytest_gpubudget.system.processes import in_background
 
 _EXACT_INTERVAL_S = 0.005
 _ROUGH_INTERVAL_S = 0.1

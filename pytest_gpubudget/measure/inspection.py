@@ -1,27 +1,32 @@
-"""All that is gathered in a measurement's tracked steps, besides its peaks."""
-
-from __future__ import annotations
+"""What is gathered in tracked steps besides their peaks, and the peak outside them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_gpubudget.details import Composition, Phase
-from pytest_gpubudget.measure import composition
-from pytest_gpubudget.measure.backend import Backend
+from pytest_gpubudget.devices.backend import Backend
 from pytest_gpubudget.measure.series import Series
-from pytest_gpubudget.measure.timeline import StepTimes
-from pytest_gpubudget.measure.work import StepCounts
-from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.settings import Settings
+from pytest_gpubudget.model.checks import Finding
+from pytest_gpubudget.model.details import Composition, Phase
+from pytest_gpubudget.model.measurement import Measurement
+from pytest_gpubudget.model.settings import Settings
+from pytest_gpubudget.model.units import MIB
+from pytest_gpubudget.tracking import composition, frames
+from pytest_gpubudget.tracking.ledger import Line
+from pytest_gpubudget.tracking.timeline import StepTimes
+from pytest_gpubudget.tracking.work import StepCounts
+
+#: It is named if it is over the measured peak by this share and a MiB, or is over the budget.
+_NOTABLE = 0.1
 
 
 class Inspection:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.series = Series(backend, settings)
-        self._census = backend.census
-        counter, timeline = backend.counter(), None if settings.fake else backend.timeline
-        self._counts = None if counter is None else StepCounts(counter)
-        self._times = None if timeline is None else StepTimes(timeline)
+        tracker = backend.tracker
+        self._ledger = tracker.ledger if tracker else None
+        self._counts = StepCounts(tracker.work) if tracker else None
+        self._times = StepTimes(tracker.timeline) if tracker and not settings.fake else None
         self._composition: Composition | None = None
         self._modules: Counter[str] = Counter()
 
@@ -46,15 +51,19 @@ class Inspection:
 
     def read_peak(self) -> None:
         """Called when the back end's peak is the measurement's."""
-        if self._census is not None:
-            self._composition, self._modules = composition.of_peak(self._census)
+        if self._ledger is not None:
+            self._composition, self._modules = composition.of_peak(self._ledger)
 
     def discard(self) -> None:
+        if self._counts is not None:
+            self._counts.discard()
         if self._times is not None:
             self._times.discard()
         self.series.discard()
 
     def close(self, measurement: Measurement, has_ended: bool) -> Measurement:
+        if self._counts is not None:
+            self._counts.discard()
         return replace(
             measurement,
             work=self._counts.work() if self._counts else None,
@@ -63,3 +72,36 @@ class Inspection:
             leak=self.series.close(has_ended),
             series=tuple(self.series.samples),
         )
+
+
+class Outside:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._restarts = self._peak_bytes = 0
+        self._largest: list[tuple[Line, int]] = []
+
+    def read(self, measured: Sequence[Measurement]) -> None:
+        """While no measurement is open, and before the peaks are reset."""
+        if self._restarts != self._backend.restarts:
+            self._restarts, self._peak_bytes = self._backend.restarts, 0
+        peak_bytes = self._backend.peaks().peak_allocated_bytes or 0
+        if peak_bytes <= max(self._peak_bytes, _highest(measured)):
+            return
+        self._peak_bytes, lines = peak_bytes, Counter[Line]()
+        if (tracker := self._backend.tracker) is not None:
+            for _, size_bytes, storage in tracker.ledger.at(tracker.ledger.highest):
+                if storage and storage.site.line:
+                    lines[storage.site.line] += size_bytes
+        self._largest = lines.most_common(1)
+
+    def warning(self, measured: Sequence[Measurement], budget_bytes: int | None) -> Finding | None:
+        inside = _highest(measured)
+        is_over = budget_bytes is not None and inside <= budget_bytes < self._peak_bytes
+        if not is_over and self._peak_bytes - inside < max(MIB, _NOTABLE * inside):
+            return None
+        made = (Finding("made_outside", size=s, line=frames.place(*at)) for at, s in self._largest)
+        return Finding("outside", size=self._peak_bytes, cause=next(made, None), is_over=is_over)
+
+
+def _highest(measured: Sequence[Measurement]) -> int:
+    return max((each.memory.peak_allocated_bytes or 0 for each in measured), default=0)

@@ -1,7 +1,5 @@
 """Finding out, while the test's objects are alive, whether memory leaks and what holds it."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 import weakref
@@ -14,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pytest_gpubudget import frames, trend
-from pytest_gpubudget.census import Census, Line, Origin
-from pytest_gpubudget.details import LEAKING_HOST_BYTES, Leak, Sample
-from pytest_gpubudget.measure.holders import Holder, holder_of
-from pytest_gpubudget.measure.origins import owners_of
-from pytest_gpubudget.nodes import MOST as DEEPEST
+from pytest_gpubudget.measure.owners import LeakOwner, owner_of
+from pytest_gpubudget.model.details import LEAKING_HOST_BYTES, Leak, Sample
+from pytest_gpubudget.stats import trend
+from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking.ledger import Ledger, Line, Storage
+from pytest_gpubudget.tracking.nodes import MOST as DEEPEST
+from pytest_gpubudget.tracking.storages import buffers_of
 
 #: The host's heap is not exact. Growth is noticed from this much a step.
 _LEAST_HOST_BYTES = LEAKING_HOST_BYTES // 4
@@ -30,10 +29,10 @@ _SUSPECTS = 5
 
 
 class Counts(NamedTuple):
-    """When a sample was taken: autograd's count of nodes, and the census's of allocations."""
+    """When a sample was taken: autograd's count of nodes, and the ledger's of storages."""
 
     nodes: int
-    allocations: int
+    storages: int
 
 
 def device_growth(samples: Sequence[Sample]) -> float | None:
@@ -56,13 +55,13 @@ class _Suspect(NamedTuple):
 
 
 class LeakFinder:
-    """Without a census, as on a GPU, the tensors' lines are not known."""
+    """Looks for a leak and its owner. Without a ledger, as on a GPU, no line is known."""
 
-    def __init__(self, census: Census | None, device: torch.device) -> None:
-        self._census = census
+    def __init__(self, ledger: Ledger | None, device: torch.device) -> None:
+        self._ledger = ledger
         self._device = device
         #: The latest suspects, up to the first whose holder has no limit.
-        self._found: list[tuple[_Suspect, Holder]] = []
+        self._found: list[tuple[_Suspect, LeakOwner]] = []
 
     def examine(
         self, samples: Sequence[Sample], counts: Sequence[Counts], has_ended: bool
@@ -71,7 +70,7 @@ class LeakFinder:
             return None
         on_device, on_host = device_growth(samples), self._host_growth(samples)
         is_growing = on_device is not None or on_host is not None
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
             nodes, suspects = self._kept_graph(counts, is_growing)
             if not nodes and not is_growing:
                 return None
@@ -86,8 +85,8 @@ class LeakFinder:
         leak = replace(leak, nodes_per_step=round(nodes / steps, 1))
         if not self._found:  # Sizes that vary can rise by chance, but hardly in every step.
             falls = any(a.live_bytes > b.live_bytes for a, b in itertools.pairwise(later))
-            # With a census, a tensor that is made longer is a suspect. This is a longer batch.
-            is_replaced = self._census is not None and not _has_more_tensors(samples)
+            # With a ledger, a tensor that is made longer is a suspect. This is a longer batch.
+            is_replaced = self._ledger is not None and not _has_more_tensors(samples)
             return None if on_device is not None and (falls or is_replaced) else leak
         suspect, holder = self._found[-1]
         if holder.is_bounded:
@@ -104,28 +103,29 @@ class LeakFinder:
         points = [(s.step, s.heap_bytes - shared * s.live_bytes) for s in samples if s.heap_bytes]
         return trend.rise(points, _LEAST_HOST_BYTES)
 
-    def _origin(self, tensor: Tensor) -> Origin | None:
-        owners = owners_of(tensor)
-        return self._census.known(owners[0]) if self._census and owners else None
+    def _storage(self, tensor: Tensor) -> Storage | None:
+        if self._ledger is None or (buffer := next(buffers_of(tensor), None)) is None:
+            return None
+        return self._ledger.storages.get(id(buffer.owner))
 
     def _kind(self, tensor: Tensor) -> Any:
         """What made it, or else what it looks like."""
-        origin = self._origin(tensor)
-        return (origin.place.line, origin.operator) if origin else (tensor.shape, tensor.dtype)
+        storage = self._storage(tensor)
+        return (storage.site.line, storage.operator) if storage else (tensor.shape, tensor.dtype)
 
     def _suspect(self, tensor: Tensor, size_bytes: int = 0) -> _Suspect:
-        origin = self._origin(tensor)
-        return _Suspect(weakref.ref(tensor), origin.place.line if origin else None, size_bytes)
+        storage = self._storage(tensor)
+        return _Suspect(weakref.ref(tensor), storage.site.line if storage else None, size_bytes)
 
     def _kept_graph(self, counts: Sequence[Counts], is_growing: bool) -> tuple[int, list[_Suspect]]:
         """The nodes of the later steps, if they are still there, and what reaches most steps."""
-        if self._census is None:
+        if self._ledger is None:
             candidates = _all_tensors() if is_growing else []
         else:
-            origins = (held.origin for held in list(self._census.live.values()))
-            candidates = [origin.tensor() for origin in origins if origin and origin.tensor]
+            storages = (held[2] for held in list(self._ledger.live.values()))
+            candidates = [storage.tensor() for storage in storages if storage and storage.tensor]
         roots = [tensor for tensor in candidates if tensor is not None and tensor.grad_fn]
-        roots.sort(key=lambda tensor: tensor.grad_fn._sequence_nr())
+        roots.sort(key=lambda tensor: internals.sequence_nr_of(tensor.grad_fn)())
         bounds = [each.nodes for each in counts[len(counts) // 4 :]]
         reached: dict[Any, set[int]] = defaultdict(set)
         seen: set[Any] = set()
@@ -137,7 +137,7 @@ class LeakFinder:
                 if node is not None and node not in seen and depth < DEEPEST:
                     seen.add(node)
                     stack += [(earlier, depth + 1) for earlier, _ in node.next_functions]
-                    if bounds[0] <= (number := node._sequence_nr()) < bounds[-1]:
+                    if bounds[0] <= (number := internals.sequence_nr_of(node)()) < bounds[-1]:
                         samples.add(bisect_right(bounds, number))
                         nodes += 1
         if len(set().union(*reached.values())) < _KEPT * (len(bounds) - 1):
@@ -149,16 +149,16 @@ class LeakFinder:
 
     def _most_kept(self, counts: Sequence[Counts], on_device: bool) -> list[_Suspect]:
         """The lines that have tensors left from the most steps."""
-        bounds = [each.allocations for each in counts[len(counts) // 4 :]]
+        bounds = [each.storages for each in counts[len(counts) // 4 :]]
         groups: dict[Any, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
         joined = set()
         for index, tensor in enumerate(_all_tensors()):
-            if self._census is None:
+            if self._ledger is None:
                 if (tensor.device == self._device) == on_device:
                     groups[self._kind(tensor)][index].append(tensor)
-            elif (origin := self._origin(tensor)) and bounds[0] < origin.number <= bounds[-1]:
-                groups[origin.place.line][bisect_right(bounds, origin.number - 1)].append(tensor)
-                joined |= {origin.place.line} if origin.is_extended else set()
+            elif (storage := self._storage(tensor)) and bounds[0] < storage.number <= bounds[-1]:
+                groups[storage.site.line][bisect_right(bounds, storage.number - 1)].append(tensor)
+                joined |= {storage.site.line} if storage.is_extended else set()
         ranked = []
         for kind, by_sample in groups.items():
             # One tensor that is made longer in each step is a leak too.
@@ -171,11 +171,11 @@ class LeakFinder:
         return [suspect for _, suspect in ranked[:_SUSPECTS]]
 
 
-def _with_holders(suspects: list[_Suspect]) -> list[tuple[_Suspect, Holder]]:
+def _with_holders(suspects: list[_Suspect]) -> list[tuple[_Suspect, LeakOwner]]:
     found = []
     for suspect in suspects:
         if suspect.tensor() is not None:
-            found.append((suspect, holder_of([suspect.tensor()])))
+            found.append((suspect, owner_of([suspect.tensor()])))
             if not found[-1][1].is_bounded:
                 break
     return found

@@ -1,7 +1,5 @@
 """Reading the number that a step returns."""
 
-from __future__ import annotations
-
 import ctypes
 import numbers
 from contextlib import nullcontext
@@ -10,13 +8,14 @@ from typing import TypeGuard
 
 import torch
 
-from pytest_gpubudget.sampling import BLOCK
+from pytest_gpubudget.stats.sampling import BLOCK
+from pytest_gpubudget.tracking import internals
 
 _WIDEST_BYTES = 8
 
 
 class Losses:
-    """A GPU's losses are copied behind its steps, and read once it has been waited for anyway."""
+    """Collects what steps return. A GPU's is read once the card has been waited for anyway."""
 
     def __init__(self) -> None:
         self.values: list[float] = []
@@ -42,7 +41,7 @@ def as_loss(returned: object) -> float | None:
     if isinstance(returned, torch.Tensor):
         if not _is_scalar(returned):
             return None
-        with torch._C._DisableTorchDispatch() if type(returned) is torch.Tensor else nullcontext():
+        with internals.DisableTorchDispatch() if type(returned) is torch.Tensor else nullcontext():
             return float(returned.item())  # Unseen by the counters: it is not the user's work.
     is_number = isinstance(returned, numbers.Real) and not isinstance(returned, bool)
     return float(returned) if is_number else None  # type: ignore[arg-type]
@@ -59,7 +58,7 @@ def _is_plain_on_a_gpu(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def _copied(loss: torch.Tensor, slot: int) -> torch.Tensor:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
         target = _page_locked()[slot].view(loss.dtype)[:1]
         return target.copy_(loss.detach().reshape(1), non_blocking=True)
 

@@ -1,7 +1,5 @@
 """All the measurements of one test, on one device."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,21 +9,23 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from pytest_gpubudget.measure import clock, compiled, heap, reference
-from pytest_gpubudget.measure.backend import Backend
+from pytest_gpubudget.devices import reference
+from pytest_gpubudget.devices.backend import Backend
+from pytest_gpubudget.devices.tracked import TrackedBackend
 from pytest_gpubudget.measure.children import Children
 from pytest_gpubudget.measure.collectives import Collectives
-from pytest_gpubudget.measure.dispatch import DispatchBackend
 from pytest_gpubudget.measure.host import HostMemory
-from pytest_gpubudget.measure.optimizers import after_each_step, around_each_step
-from pytest_gpubudget.measure.outside import Outside
+from pytest_gpubudget.measure.inspection import Outside
 from pytest_gpubudget.measure.recording import Recording
-from pytest_gpubudget.measure.tensors import Holding
 from pytest_gpubudget.measure.turns import Turns
-from pytest_gpubudget.model import Manner, Measurement
-from pytest_gpubudget.predict import bypass
-from pytest_gpubudget.ranks import launched
-from pytest_gpubudget.settings import Settings
+from pytest_gpubudget.model.measurement import Manner, Measurement
+from pytest_gpubudget.model.settings import Settings
+from pytest_gpubudget.predict.device import bypass
+from pytest_gpubudget.system import clock, heap, roles
+from pytest_gpubudget.tracking import compiled
+from pytest_gpubudget.tracking.internals import load_compiler
+from pytest_gpubudget.tracking.optimizers import after_each_step, around_each_step
+from pytest_gpubudget.tracking.reach import FixtureTensors
 
 DEFAULT_NAME = "default"
 _TRACKED = (
@@ -46,7 +46,7 @@ class Meter:
         backend: Backend,
         *,
         settings: Settings | None = None,
-        holdings: Callable[[], Sequence[Holding]] = list,
+        holdings: Callable[[], Sequence[FixtureTensors]] = list,
         exact_host: bool = False,
         tracks: bool = True,
         with_reference: bool = False,
@@ -64,30 +64,31 @@ class Meter:
         self._exact_host = exact_host
         self.tracks = tracks
         self.with_reference = with_reference
-        self._known = known or {}
+        self.known = known or {}
         self.turns = turns
         self._progress = progress
         self._manners = manners or {}
         self._is_former = any(manner.is_former for manner in self._manners.values())
-        self.is_rank = launched.root_pid() is not None
+        self.is_rank = roles.root_pid() is not None
         self._collectives = Collectives(backend.device) if self.is_rank and tracks else None
-        if self._collectives is not None and isinstance(backend, DispatchBackend):
+        if self._collectives is not None and isinstance(backend, TrackedBackend):
             backend.before_allocating = self._collectives.settle
         self._host: HostMemory | None = None
         self._children: Children | None = None
         self._graphs_before = 0
         self.outside = Outside(backend)
         self._is_active = False
-        self._open: list[Recording] = []
+        #: Those that are open, outermost first.
+        self.recordings: list[Recording] = []
         self._body: Recording | None = None
 
     @contextmanager
-    def active(self, extra: Callable[[], Sequence[Holding]] = list) -> Iterator[None]:
+    def active(self, extra: Callable[[], Sequence[FixtureTensors]] = list) -> Iterator[None]:
         """Counts what the fixtures and `extra` hold, and all that is allocated from here on."""
         if self._is_active:
             yield
             return
-        load_lazy_modules()
+        load_compiler()
         self._graphs_before = compiled.graphs()
         if self.with_reference:  # Its buffers are not the test's host memory.
             reference.time_reference()
@@ -116,7 +117,7 @@ class Meter:
                 self.final_bytes = self.backend.live_bytes() if self._host else None
                 self._is_active = False
                 # A loop that was left early may not have been closed yet.
-                for recording in self._open[::-1]:
+                for recording in self.recordings[::-1]:
                     self.finish(recording)
                 self._host = None
 
@@ -133,7 +134,7 @@ class Meter:
                 with suppress(RuntimeError):  # The card is lost, and the test's error says more.
                     self._end_body()
                 raise
-            if self.tracks and not self._open:
+            if self.tracks and not self.recordings:
                 self.outside.read(self.measurements)
             self._end_body()
 
@@ -147,15 +148,10 @@ class Meter:
             self.finish(body)
 
     def _count_parameters(self, optimizer: Optimizer) -> None:
-        for recording in self._open:
+        for recording in self.recordings:
             if id(optimizer) not in recording.parameters:
                 weights = (w for group in optimizer.param_groups for w in group["params"])
                 recording.parameters[id(optimizer)] = sum(w.numel() for w in weights)
-
-    @property
-    def recordings(self) -> list[Recording]:
-        """Those that are open, outermost first."""
-        return self._open
 
     def _end_body_step(self) -> None:
         if self._body is not None:
@@ -165,7 +161,7 @@ class Meter:
     def drop_body(self) -> None:
         """The test measures itself, so its body as a whole is not a measurement."""
         if self._body is not None:
-            self._open.remove(self._body)
+            self.recordings.remove(self._body)
             self._body.discard()
             self._body = None
 
@@ -180,13 +176,13 @@ class Meter:
             "exact_host": self._exact_host,
             "tracks": self.tracks,
             "with_reference": self.with_reference,
-            "known": renamed(self._known),
+            "known": renamed(self.known),
             "manners": renamed(self._manners),
         }
 
     def adopt(self, measurement: Measurement) -> Measurement:
         """Adds a measurement that has ended."""
-        if known := self._known.get(measurement.name):
+        if known := self.known.get(measurement.name):
             measurement = replace(measurement, memory=known.memory, host=known.host)
             if not self.tracks:  # The test may read any of these.
                 measurement = replace(measurement, **{f: getattr(known, f) for f in _TRACKED})
@@ -196,13 +192,13 @@ class Meter:
     def begin(self, name: str) -> Recording:
         self.drop_body()
         if self._host is not None:
-            for recording in self._open:
+            for recording in self.recordings:
                 recording.read_peaks()
-            if not self._open:
+            if not self.recordings:
                 self.outside.read(self.measurements)
             self.backend.reset_peaks()
             self._host.reset_peak()
-        self._open.append(
+        self.recordings.append(
             Recording(
                 name,
                 self.backend,
@@ -214,12 +210,12 @@ class Meter:
             )
         )
         if not self.tracks:
-            self._open[-1].narrow()
-        return self._open[-1]
+            self.recordings[-1].narrow()
+        return self.recordings[-1]
 
     def begin_step(self, recording: Recording) -> None:
         if self.turns is not None and self.turns.is_over(
-            self.known_of(recording), recording.count - recording.warmup
+            self.known.get(recording.name), recording.count - recording.warmup
         ):
             recording.settle()
             self.turns.wait()
@@ -232,7 +228,7 @@ class Meter:
     @property
     def is_measuring(self) -> bool:
         """Whether a measuring call is under way."""
-        return any(recording is not self._body for recording in self._open)
+        return any(recording is not self._body for recording in self.recordings)
 
     @property
     def _can_fail_on_time(self) -> bool:
@@ -247,22 +243,19 @@ class Meter:
         if self.tracks or any(manner.step_by_step for manner in self._manners.values()):
             self.backend.synchronize()
         now = clock.now()
-        for recording in self._open:
+        for recording in self.recordings:
             recording.sections_waited_s += now - asked
         return now
 
-    def known_of(self, recording: Recording) -> Measurement | None:
-        return self._known.get(recording.name)
-
     def end_step(self, recording: Recording) -> None:
-        if recording in self._open:
+        if recording in self.recordings:
             recording.end_step()
             if self._progress is not None:
                 self._progress(f"measuring {recording.name}: step {recording.count}")
 
     def finish(self, recording: Recording) -> Measurement:
-        if recording in self._open:
-            self._open.remove(recording)
+        if recording in self.recordings:
+            self.recordings.remove(recording)
             is_paired = self.turns is not None or (self.is_rank and not self.tracks)
             measurement = recording.finish(is_paired, may_wait=self._can_fail_on_time)
             if (run := measurement.run) and self.tracks and not self.with_reference:
@@ -281,7 +274,7 @@ class Meter:
         recording.settle()
         recording.close_window()
         # An enclosing measurement still needs the tracking.
-        if self._host is None or len(self._open) > 1:
+        if self._host is None or len(self.recordings) > 1:
             yield
             return
         self._host.paused = True
@@ -294,11 +287,6 @@ class Meter:
                 yield
         finally:
             self._host.paused = False
-
-
-def load_lazy_modules() -> None:
-    """Imports what the first optimizer of a process would, so that no one test pays for it."""
-    import torch._dynamo  # noqa: F401
 
 
 def _forget_last_exception() -> None:

@@ -1,7 +1,5 @@
 """One measurement while it is being taken."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections import defaultdict
@@ -11,19 +9,18 @@ from statistics import fmean
 import psutil
 import torch
 
-from pytest_gpubudget.details import Snapshot
-from pytest_gpubudget.measure import clock
-from pytest_gpubudget.measure.backend import Backend
+from pytest_gpubudget.devices.backend import Backend
+from pytest_gpubudget.devices.stopwatch import StepTime
 from pytest_gpubudget.measure.collectives import Collectives, StepCollectives
 from pytest_gpubudget.measure.host import HostMemory
 from pytest_gpubudget.measure.inspection import Inspection
 from pytest_gpubudget.measure.losses import Losses
-from pytest_gpubudget.measure.tallies import Running
-from pytest_gpubudget.measure.timing import Span
-from pytest_gpubudget.measure.tracing import Tracing
-from pytest_gpubudget.model import Host, Manner, Measurement, Memory, Metric, Peaks
-from pytest_gpubudget.sampling import BLOCK
-from pytest_gpubudget.settings import Settings
+from pytest_gpubudget.model.details import Snapshot, Span, Trace, Track
+from pytest_gpubudget.model.measurement import Host, Manner, Measurement, Memory, Metric, Peaks
+from pytest_gpubudget.model.settings import Settings
+from pytest_gpubudget.stats.sampling import BLOCK
+from pytest_gpubudget.stats.tallies import RunningTally
+from pytest_gpubudget.system import clock
 
 #: A peak that grew by this share within the last few steps has not levelled off.
 _RISING = 0.001
@@ -31,6 +28,7 @@ _RISING_STEPS = 3
 #: How long memory that grows in each step is followed, to see whether it levels off.
 _GROWING_STEPS = 64
 _PEAKS: tuple[Metric, ...] = ("allocated", "reserved")
+_TRACED_STEPS, _TRACED_SPANS = 10, 500
 
 
 class Recording:
@@ -68,8 +66,8 @@ class Recording:
         self._inspection = None if host is None else Inspection(backend, settings)
         self._metric = settings.metric
         self._collectives = None if collectives is None else StepCollectives(collectives)
-        self._tracing = None if host is None or settings.fake else Tracing()
-        self._sections: dict[str, Running] = defaultdict(Running)
+        self._tracing = None if host is None or settings.fake else TraceWriter()
+        self._sections: dict[str, RunningTally] = defaultdict(RunningTally)
         self._snapshots: dict[str, Snapshot] = {}
         self._peaks = Peaks()
         self._restarts = 0 if host is None else backend.restarts
@@ -142,7 +140,7 @@ class Recording:
         """Waits for the device to end the steps so far."""
         self._keep(self.stopwatch.settle())
 
-    def _keep(self, spans: list[Span]) -> None:
+    def _keep(self, spans: list[StepTime]) -> None:
         for span in spans:
             self.times_s.append(span.seconds)
             self._trace(
@@ -151,7 +149,7 @@ class Recording:
         if spans:
             self.losses.read()
 
-    def _trace(self, span: Span, collectives: list[tuple[str, float, float]]) -> None:
+    def _trace(self, span: StepTime, collectives: list[tuple[str, float, float]]) -> None:
         if self._tracing is None:
             return
         began, ended = span.began, span.began + span.seconds
@@ -288,3 +286,23 @@ def _cpu_s() -> float:
 def _io_wait_s() -> float | None:
     """Of the whole machine, as Linux accounts for a single process only when told to."""
     return getattr(psutil.cpu_times(), "iowait", None)
+
+
+class TraceWriter:
+    def __init__(self) -> None:
+        self._began, self._began_unix_s = clock.now(), clock.unix_time()
+        self._spans: list[Span] = []
+        self._steps = 0
+
+    def add(self, track: Track, name: str, start: float, end: float) -> None:
+        """`start` and `end` are readings of `clock.now`."""
+        if self._steps < _TRACED_STEPS and (len(self._spans) < _TRACED_SPANS or track == "steps"):
+            start_s, end_s = (round(max(0.0, at - self._began), 6) for at in (start, end))
+            self._spans.append(Span(track, name, start_s, max(start_s, end_s)))
+
+    def add_step(self, start: float, end: float) -> None:
+        self.add("steps", f"step {self._steps + 1}", start, end)
+        self._steps += 1
+
+    def trace(self) -> Trace:
+        return Trace(self._began_unix_s, tuple(self._spans))

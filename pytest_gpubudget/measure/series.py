@@ -1,39 +1,37 @@
 """Memory step by step, in a buffer of fixed size, and the leak that it may show."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import psutil
 
-from pytest_gpubudget import trend
-from pytest_gpubudget.census import Mark
-from pytest_gpubudget.details import Leak, Sample
-from pytest_gpubudget.measure import composition, heap
-from pytest_gpubudget.measure.backend import Backend
+from pytest_gpubudget.devices.backend import Backend
 from pytest_gpubudget.measure.leaks import Counts, LeakFinder, device_growth
-from pytest_gpubudget.measure.origins import sequence_number
-from pytest_gpubudget.settings import Settings
+from pytest_gpubudget.model.details import Leak, Sample
+from pytest_gpubudget.model.settings import Settings
+from pytest_gpubudget.stats import trend
+from pytest_gpubudget.system import heap
+from pytest_gpubudget.tracking import composition, internals
+from pytest_gpubudget.tracking.ledger import Peak
 
 
 class Series:
-    """A full buffer joins its samples in pairs. Each keeps its higher peak, so none is lost."""
+    """Samples memory after steps. A full buffer joins them in pairs, keeping the higher peak."""
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.samples: list[Sample] = []
         self._counts: list[Counts] = []
-        self._backend, self._census = backend, backend.census
+        self._backend, self._ledger = backend, backend.tracker.ledger if backend.tracker else None
         self._size, self._stride = settings.samples // 2 * 2, settings.sample_every
         self._has_heap = not settings.fake
-        self._finder = LeakFinder(self._census, backend.device) if settings.leaks else None
+        self._finder = LeakFinder(self._ledger, backend.device) if settings.leaks else None
         self._leak: Leak | None = None
         self._steps, self._examined = 0, 0
         self._process = psutil.Process()
-        self._mark = Mark()
+        self._peak = Peak()
         self._earlier_bytes = backend.earlier_bytes()
-        if self._census is not None:
-            self._mark.move(backend.live_bytes(), self._census.count)
-            self._census.watchers.append(self._mark)
+        if self._ledger is not None:
+            self._peak.move(backend.live_bytes(), self._ledger.count)
+            self._ledger.watchers.append(self._peak)
 
     @property
     def is_growing(self) -> bool:
@@ -58,11 +56,11 @@ class Series:
             self._earlier_bytes += found
             self.samples = [replace(s, live_bytes=s.live_bytes + found) for s in self.samples]
         live_bytes, peak, categories = self._backend.live_bytes(), None, None
-        if (census := self._census) is not None:
-            categories = composition.by_category(census.at(self._mark))
-            peak = self._mark.size_bytes
-            self._mark.move(live_bytes, census.count)
-        self._counts.append(Counts(sequence_number(), census.count if census else 0))
+        if (ledger := self._ledger) is not None:
+            categories = composition.by_category(ledger.at(self._peak))
+            peak = self._peak.size_bytes
+            self._peak.move(live_bytes, ledger.count)
+        self._counts.append(Counts(internals.get_sequence_nr(), ledger.seen if ledger else 0))
         self.samples.append(
             Sample(
                 step=self._steps,
@@ -88,7 +86,7 @@ class Series:
         self._examine(has_ended)
         if self._steps % self._stride:
             self._sample()
-        elif self.samples and self._census and self._mark.size_bytes:  # After the last step.
+        elif self.samples and self._ledger and self._peak.size_bytes:  # After the last step.
             self._sample()
             last = self.samples.pop()
             if (last.peak_bytes or 0) > (self.samples[-1].peak_bytes or 0):
@@ -97,8 +95,8 @@ class Series:
         return self._leak
 
     def discard(self) -> None:
-        if self._census is not None:
-            self._census.watchers.remove(self._mark)
+        if self._ledger is not None:
+            self._ledger.watchers.remove(self._peak)
 
 
 def _joined(first: Sample, second: Sample) -> Sample:

@@ -1,7 +1,5 @@
 """One side's part in a pair of runs that take turns."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.sampling import BLOCK, MAX_STEPS
+from pytest_gpubudget.model.measurement import Measurement
+from pytest_gpubudget.stats.sampling import BLOCK, MAX_STEPS
 
 #: A turn is as short as this allows, since the machine's pace changes within milliseconds.
 _TURN_S = 0.002
@@ -20,7 +18,7 @@ _RUN_S, _TURNS = 0.4, 60
 
 @dataclass(frozen=True)
 class Turns:
-    """Both sides derive the same rhythm from the measurement that pytest took."""
+    """Paces one side of a pair. Both derive the same rhythm from pytest's own measurement."""
 
     #: Blocks until it is this side's turn.
     wait: Callable[[], None]

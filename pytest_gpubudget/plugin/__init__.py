@@ -14,8 +14,8 @@ from pytest_gpubudget.plugin import marker, options, rooting
 if TYPE_CHECKING:
     import torch
 
-    from pytest_gpubudget.plugin.redirection import Redirection
-    from pytest_gpubudget.profiler import Profiler
+    from pytest_gpubudget.plugin.stand_in.redirection import Redirection
+    from pytest_gpubudget.profiler.profiler import Profiler
 
 #: What a measured test hands to its report, as plain builtins so that it can cross xdist.
 RECORD = pytest.StashKey[dict[str, Any]]()
@@ -36,7 +36,7 @@ def pytest_load_initial_conftests(
     if rooting.start_again_if_misled(early_config, args):
         return (yield)
     if "PYTEST_XDIST_WORKER" in os.environ and options.leaves_the_card_open(early_config):
-        from pytest_gpubudget.spreading import spread
+        from pytest_gpubudget.plugin.spreading import spread
 
         spread()
     if "GPUBUDGET_WORKER" in os.environ:
@@ -57,7 +57,8 @@ def _redirect(config: pytest.Config) -> Redirection | None:
     is_wanted = options.asks_to_measure(config) or options.value_of(config, "gpubudget_redirect")
     if not is_wanted or options.PLAIN_VARIABLE in os.environ:
         return None
-    from pytest_gpubudget.plugin import redirection, seeding
+    from pytest_gpubudget.plugin import seeding
+    from pytest_gpubudget.plugin.stand_in import redirection
 
     if options.asks_to_measure(config) and not config.pluginmanager.has_plugin(seeding.NAME):
         config.pluginmanager.register(seeding.Seeding(config), seeding.NAME)
@@ -69,19 +70,19 @@ def _redirect(config: pytest.Config) -> Redirection | None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if os.environ.pop(options.PLAIN_VARIABLE, None):
-        from pytest_gpubudget.plugin.plain import PlainWorker
+        from pytest_gpubudget.plugin.stand_in.plain import PlainWorker
 
         config.pluginmanager.register(PlainWorker(config), _PLAIN)
     elif "GPUBUDGET_WORKER" in os.environ:
-        from pytest_gpubudget.plugin.worker import Worker
+        from pytest_gpubudget.plugin.fresh.worker import Worker
 
         config.pluginmanager.register(Worker(config), _OBSERVER)
     elif (world := options.world()) is not None:
-        from pytest_gpubudget.ranks import launched
+        from pytest_gpubudget.system import roles
 
-        os.environ[launched.OWNER_VARIABLE] = str(os.getpid())
+        os.environ[roles.OWNER_VARIABLE] = str(os.getpid())
         if options.is_measuring(config):
-            os.environ[launched.ROOT_VARIABLE] = str(os.getppid())
+            os.environ[roles.ROOT_VARIABLE] = str(os.getppid())
             if world.rank:  # All ranks would write the same file.
                 config.option.xmlpath = None
     return (yield)
@@ -100,24 +101,24 @@ def pytest_configure(config: pytest.Config) -> None:
     marker.ini_defaults(config)
     world = options.world()
     if options.is_measuring(config) and world is not None:
-        from pytest_gpubudget.plugin.torchrun import RankJudge
+        from pytest_gpubudget.plugin.torchrun import RankGating
 
-        plugins.register(RankJudge(config, world), _OBSERVER)
+        plugins.register(RankGating(config, world), _OBSERVER)
     elif options.is_measuring(config):
-        from pytest_gpubudget.plugin.judge import Judge
+        from pytest_gpubudget.plugin.gating import Gating
 
-        plugins.register(judge := Judge(config), _OBSERVER)
+        plugins.register(judge := Gating(config), _OBSERVER)
         if redirection is not None and not redirection.is_for_all:
-            from pytest_gpubudget.plugin.bystanders import Bystanders
+            from pytest_gpubudget.plugin.stand_in.bystanders import Bystanders
 
             plugins.register(bystanders := Bystanders(config, redirection))
             judge.fresh.left_out.append(bystanders)
     if hasattr(config, "workerinput") or (world and world.rank):  # One process writes and reports.
         return
     if options.is_measuring(config) or option.gpubudget_strict or option.gpubudget_report:
-        from pytest_gpubudget.plugin.results import Results
+        from pytest_gpubudget.plugin.session_report import SessionReport
 
-        plugins.register(Results(config))
+        plugins.register(SessionReport(config))
     else:
         plugins.register(_Reminder())
 
@@ -127,7 +128,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if RECORD in item.stash:  # From an earlier attempt of a test that is rerun.
         del item.stash[RECORD]
     if marker.is_measured(item) and marker.settings_for(item).fake:
-        from pytest_gpubudget.plugin.fakes import Fakes
+        from pytest_gpubudget.plugin.stand_in.fakes import Fakes
 
         Fakes.prepare(item)
 
@@ -171,7 +172,7 @@ class _Reminder:
 @pytest.fixture(scope="session")
 def gpubudget_device(pytestconfig: pytest.Config) -> torch.device:
     """The torch.device that budgets are measured on, for models that tests share."""
-    from pytest_gpubudget.predict.redirect import as_shown
+    from pytest_gpubudget.predict.device.stand_ins import as_shown
 
     observer = pytestconfig.pluginmanager.get_plugin(_OBSERVER)
     return as_shown(observer.get_device() if observer else options.device(pytestconfig))
@@ -180,7 +181,7 @@ def gpubudget_device(pytestconfig: pytest.Config) -> torch.device:
 @pytest.fixture
 def profiler(request: pytest.FixtureRequest) -> Profiler:
     """Runs training under measurement: profiler(step), profiler.steps(loader), .measure(name)."""
-    from pytest_gpubudget.profiler import Profiler
+    from pytest_gpubudget.profiler.profiler import Profiler
 
     if observer := request.config.pluginmanager.get_plugin(_OBSERVER):
         measuring: Profiler = observer.profiler_for(request.node)

@@ -1,7 +1,5 @@
 """What a run on GitHub Actions leaves behind, with no set-up."""
 
-from __future__ import annotations
-
 import os
 import uuid
 from collections.abc import Iterator
@@ -9,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpubudget.errors import ReportError
+from pytest_gpubudget.model.errors import ReportError
 from pytest_gpubudget.report import github
 from pytest_gpubudget.report.summary import Json
 

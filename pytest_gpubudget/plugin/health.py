@@ -1,7 +1,5 @@
 """A GPU that cannot be measured on: from the start, or since a kernel failed."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Generator
 from contextlib import suppress
@@ -54,10 +52,13 @@ def _needs_the_device(item: pytest.Item) -> bool:
 
 def _lasting_error() -> str | None:
     """A device-side assert or a bad address fails every later call."""
-    torch = sys.modules.get("torch")
-    if torch is None or not (torch.backends.cuda.is_built() and torch.cuda._initialized):
+    if (torch := sys.modules.get("torch")) is None:
         return None
-    from pytest_gpubudget.measure.card_queue import has_context, is_capturing
+    from pytest_gpubudget.tracking.internals import has_started_cuda
+
+    if not has_started_cuda():
+        return None
+    from pytest_gpubudget.devices.cuda.queue import has_context, is_capturing
 
     try:
         for device in (torch.device("cuda", n) for n in range(torch.cuda.device_count())):

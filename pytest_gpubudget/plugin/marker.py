@@ -9,8 +9,8 @@ import pytest
 from pytest_gpubudget.plugin import options
 
 if TYPE_CHECKING:
-    from pytest_gpubudget.cards import Card
-    from pytest_gpubudget.settings import Settings
+    from pytest_gpubudget.model.cards import Card
+    from pytest_gpubudget.model.settings import Settings
 
 NAME = "gpu_budget"
 KEYWORDS = {
@@ -36,6 +36,8 @@ HELP = (
 )
 
 _INI_DEFAULTS = pytest.StashKey[dict[str, Any]]()
+_HAS_PROFILER = pytest.StashKey[bool]()
+_SETTINGS = pytest.StashKey[tuple[object, "Settings | str"]]()
 
 
 def add_ini_to(parser: pytest.Parser) -> None:
@@ -78,7 +80,7 @@ def ini_defaults(config: pytest.Config) -> dict[str, Any]:
 def _parsed(given: dict[str, Any], own: list[Card], source: str) -> dict[str, Any]:
     if not given:
         return {}
-    from pytest_gpubudget.settings import parse_keywords
+    from pytest_gpubudget.model.settings import parse_keywords
 
     try:
         return parse_keywords(given, own)
@@ -90,7 +92,7 @@ def _own_cards(config: pytest.Config) -> list[Card]:
     lines = _read_ini(config, "gpubudget_cards")
     if not lines:
         return []
-    from pytest_gpubudget.cards import parse_definitions
+    from pytest_gpubudget.model.cards import parse_definitions
 
     try:
         lines = lines if isinstance(lines, list) else str(lines).strip().splitlines()
@@ -108,25 +110,38 @@ def _read_ini(config: pytest.Config, name: str) -> object:
         return getattr(values[name], "value", values[name])
 
 
-def settings_for(item: pytest.Item, has_profiler: bool = False) -> Settings:
-    """The closest marker wins, keyword by keyword. Fails the test if one cannot be used."""
-    from pytest_gpubudget import cards
-    from pytest_gpubudget.settings import Settings, parse_keywords
+def note_profiler(item: pytest.Item) -> None:
+    """The test has got the fixture, which it may have asked for while it ran."""
+    item.stash[_HAS_PROFILER] = True
 
-    fields: dict[str, Any] = {"rerun": has_profiler, "gpu": cards.find(cards.DEFAULT)}
-    fields |= ini_defaults(item.config)
+
+def settings_for(item: pytest.Item) -> Settings:
+    """Parsed once, unless a hook or a fixture adds a marker. Fails the test if one is bad."""
     # Within one node, a base class's marks come first and a pytest.param's last.
     marks = [mark for node in item.listchain() for mark in node.own_markers if mark.name == NAME]
+    given = item.stash.get(_HAS_PROFILER, False) or uses_profiler(item), *map(id, marks)
+    known, settings = item.stash.get(_SETTINGS, (None, ""))
+    if known != given:
+        item.stash[_SETTINGS] = given, (settings := _settings(item, marks, rerun=given[0]))
+    if isinstance(settings, str):
+        pytest.fail(f"{item.nodeid}: bad {NAME} marker: {settings}", pytrace=False)
+    return settings
+
+
+def _settings(item: pytest.Item, marks: list[pytest.Mark], rerun: object) -> Settings | str:
+    """The closest marker wins, keyword by keyword. A string says what is wrong."""
+    from pytest_gpubudget.model import cards
+    from pytest_gpubudget.model.settings import Settings, parse_keywords
+
+    fields: dict[str, Any] = {"rerun": rerun, "gpu": cards.find(cards.DEFAULT)}
+    fields |= ini_defaults(item.config)
     for mark in marks:
+        if mark.args:
+            return f"it takes keywords only, as in {NAME}(mb={mark.args[0]!r})"
         try:
-            if mark.args:
-                raise ValueError(f"it takes keywords only, as in {NAME}(mb={mark.args[0]!r})")
             fields |= parse_keywords(mark.kwargs, _own_cards(item.config))
         except ValueError as error:
-            message = f"{item.nodeid}: bad {NAME} marker: {error}"
-            break
-    else:
-        if fields.get("fake"):  # There is no time to gate.
-            fields["rerun"] = False
-        return Settings(**fields)
-    pytest.fail(message, pytrace=False)
+            return str(error)
+    if fields.get("fake"):  # There is no time to gate.
+        fields["rerun"] = False
+    return Settings(**fields)

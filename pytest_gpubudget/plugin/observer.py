@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpubudget.plugin import marker, options, redirection
-from pytest_gpubudget.plugin.holdings import Holdings
-from pytest_gpubudget.plugin.prune import Inventory
-from pytest_gpubudget.plugin.renaming import Renaming
+from pytest_gpubudget.plugin import marker, options
+from pytest_gpubudget.plugin.fixtures import SharedFixtures
+from pytest_gpubudget.plugin.renaming import Inventory, Renaming
+from pytest_gpubudget.plugin.stand_in import redirection
 
 if TYPE_CHECKING:
     import torch
 
-    from pytest_gpubudget.measure.backend import Backend
+    from pytest_gpubudget.devices.backend import Backend
     from pytest_gpubudget.measure.meter import Meter
-    from pytest_gpubudget.model import Measurement
-    from pytest_gpubudget.profiler import Profiler
+    from pytest_gpubudget.model.measurement import Measurement
+    from pytest_gpubudget.model.settings import Settings
+    from pytest_gpubudget.profiler.profiler import Profiler
     from pytest_gpubudget.runs.reruns import Request
-    from pytest_gpubudget.settings import Settings
 
 
 @dataclass
@@ -38,8 +38,10 @@ class Further:
 
 
 class Observer(ABC):
+    """Puts a meter around each measured test. A subclass says what becomes of the figures."""
+
     def __init__(self, config: pytest.Config) -> None:
-        self.holdings = Holdings()
+        self.holdings = SharedFixtures()
         inventory = Inventory(config)
         self.renaming = Renaming(config, inventory)
         config.pluginmanager.register(self.holdings)
@@ -61,12 +63,13 @@ class Observer(ABC):
         return None
 
     def profiler_for(self, item: pytest.Item) -> Profiler:
-        from pytest_gpubudget.profiler import Profiler
+        from pytest_gpubudget.profiler.profiler import Profiler
 
         if not marker.uses_profiler(item):  # It was asked for while the test ran.
             views = redirection.of(item.config)
             views.show(views.card_for(item, is_measured=True))
-        self.meter = self.meter or self.new_meter(item, has_profiler=True)
+        marker.note_profiler(item)
+        self.meter = self.meter or self.new_meter(item)
         device = "cpu" if self.meter.settings.fake else self.get_device()
         spawner = replace(options.spawner(item.config), hold_cards=self.hold_cards)
         self.profiler = Profiler(device, meter=self.meter, spawner=spawner)
@@ -76,15 +79,15 @@ class Observer(ABC):
         """Waits until the test has this many cards to itself."""
 
     def backend_for(self, item: pytest.Item, settings: Settings) -> Backend:
-        from pytest_gpubudget.measure.backend import backend_for, resolve_device
+        from pytest_gpubudget.devices.backend import backend_for, resolve_device
 
         device = resolve_device("cpu") if settings.fake else self.get_device()
         return backend_for(device, settings.gpu)
 
-    def new_meter(self, item: pytest.Item, has_profiler: bool) -> Meter:
+    def new_meter(self, item: pytest.Item) -> Meter:
         """For a further run of a test."""
-        from pytest_gpubudget.measure.backend import backend_for
-        from pytest_gpubudget.measure.cpu import CpuBackend
+        from pytest_gpubudget.devices.backend import backend_for
+        from pytest_gpubudget.devices.cpu import CpuBackend
         from pytest_gpubudget.measure.meter import Meter
         from pytest_gpubudget.measure.turns import Turns
 
@@ -100,10 +103,7 @@ class Observer(ABC):
                 turns=turns,
                 manners=request.manners,
             )
-        settings, holdings = (
-            marker.settings_for(item, has_profiler),
-            partial(self.holdings.of, item),
-        )
+        settings, holdings = marker.settings_for(item), partial(self.holdings.of, item)
         if request.purpose == "memory":
             return Meter(self.backend_for(item, settings), settings=settings, holdings=holdings)
         backend = CpuBackend(instrumented=self.get_device())  # It follows operators on any device.
@@ -111,8 +111,8 @@ class Observer(ABC):
 
     @pytest.hookimpl(specname="pytest_collection_finish")
     def pytest_collection_finish_for_the_gpu(self) -> None:
-        if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
-            from pytest_gpubudget.measure.earlier import note_imported
+        if "torch" in sys.modules:
+            from pytest_gpubudget.devices.cuda.earlier import note_imported
 
             note_imported()
 
@@ -120,7 +120,7 @@ class Observer(ABC):
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if self.meter is None and marker.is_marked(item):
-            self.meter = self.new_meter(item, has_profiler=False)
+            self.meter = self.new_meter(item)
         try:
             with self.meter.whole_test() if self.meter else nullcontext():
                 yield

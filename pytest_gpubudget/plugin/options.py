@@ -12,123 +12,60 @@ import pytest
 if TYPE_CHECKING:
     import torch
 
-    from pytest_gpubudget.ranks.launched import World
-    from pytest_gpubudget.ranks.spawner import Spawner
-    from pytest_gpubudget.runs.revision import Revision
+    from pytest_gpubudget.profiler.spawn.spawner import Spawner
+    from pytest_gpubudget.system.git import Revision
+    from pytest_gpubudget.system.roles import World
 
 #: Set for a worker that is to ignore the options that measure.
 PLAIN_VARIABLE = "GPUBUDGET_PLAIN"
 
 
 def add_to(parser: pytest.Parser) -> None:
-    add = parser.getgroup("gpubudget", "GPU memory budgets and timing baselines").addoption
-    add(
-        "--gpu-budget",
-        action="store_true",
-        dest="gpubudget",
-        help="Measure, enforce budgets and compare with baselines. Never writes a baseline.",
-    )
-    add(
-        "--update-baselines",
-        "--gpu-budget-update",
-        action="store_true",
-        dest="gpubudget_update",
-        help="Measure, enforce budgets, and write the baselines of the tests that pass.",
-    )
-    add(
-        "--gpu-budget-against",
-        dest="gpubudget_against",
-        metavar="REF",
-        help="Compare with a git revision, measured now, side by side. Needs no stored baseline.",
-    )
-    add(
-        "--gpu-budget-timeout",
-        dest="gpubudget_timeout",
-        metavar="SECONDS",
-        help="When a fresh run counts as hung. Default: 60 plus ten times the test's own time. "
-        "It also limits a test on several ranks, for which the default is 600.",
-    )
-    add(
-        "--gpu-budget-device",
-        default="auto",
-        dest="gpubudget_device",
-        metavar="DEVICE",
-        help="auto (the default), cpu, cuda or cuda:N. A missing device is a usage error.",
-    )
-    add(
-        "--gpu-budget-gpu",
-        dest="gpubudget_gpu",
-        metavar="NAME",
-        help="Card to predict for without a GPU: A100 (the default), H100, T4, RTX4090... "
-        "'none' judges plain CPU tensor bytes.",
-    )
-    add(
-        "--gpu-budget-redirect-cuda",
-        action="store_true",
-        dest="gpubudget_redirect",
-        help="Without a GPU, every test finds the predicted one: also tests that are not "
-        "measured, and in a run that measures nothing.",
-    )
-    add(
-        "--gpu-budget-level",
-        default="basic",
-        choices=("basic", "detailed"),
-        type=str.lower,
-        dest="gpubudget_level",
-        help="detailed adds per-layer figures and call stacks to passing tests too.",
-    )
-    add(
-        "--gpu-budget-strict",
-        action="store_true",
-        dest="gpubudget_strict",
-        help="A missing baseline fails, and so do a check that is inconclusive for another reason "
-        "than noise, and a run that measured nothing.",
-    )
-    add(
-        "--gpu-budget-fail-inconclusive",
-        action="store_true",
-        dest="gpubudget_fail_inconclusive",
-        help="An inconclusive check fails too: for a quiet, dedicated runner.",
-    )
-    add(
-        "--gpu-budget-baselines",
-        dest="gpubudget_baselines",
-        metavar="DIR",
-        help="Where baselines are kept. Default: baselines/ under the root directory.",
-    )
-    add(
-        "--gpu-budget-prune",
-        action="store_true",
-        dest="gpubudget_prune",
-        help="With --update-baselines: drop the baselines of tests that no longer exist.",
-    )
-    add(
-        "--gpu-budget-report",
-        action="append",
-        default=[],
-        dest="gpubudget_report",
-        metavar="[FORMAT:]PATH",
-        help="Write a report; repeatable. FORMAT is json, md or html, which a file's ending can "
-        "give, or chrome, tensorboard, pytest-benchmark or github-action-benchmark.",
-    )
-    add(
-        "--gpu-budget-candidates",
-        dest="gpubudget_candidates",
-        metavar="DIR",
-        help="With --gpu-budget: write the baselines that would accept the failures there.",
-    )
-    add(
-        "--gpu-budget-full-runs",
-        action="store_true",
-        dest="gpubudget_full_runs",
-        help="Take eight fresh runs of every timed test, for `gpubudget compare` to go by.",
-    )
-    add(
-        "--gpu-budget-no-github",
-        action="store_true",
-        dest="gpubudget_no_github",
-        help="On GitHub Actions, write no job summary, annotations or candidate baselines.",
-    )
+    group = parser.getgroup("gpubudget", "GPU memory budgets and timing baselines")
+
+    def add(name: str, about: str, *aliases: str, **more: Any) -> None:
+        """A flag, unless it is told what it takes."""
+        more = {"dest": f"gpubudget{name}".replace("-", "_")} | more
+        more |= {} if more.keys() & {"metavar", "choices"} else {"action": "store_true"}
+        group.addoption(*aliases, f"--gpu-budget{name}", help=about, **more)
+
+    about = "Measure, enforce budgets and compare with baselines. Never writes a baseline."
+    add("", about)
+    about = "Measure, enforce budgets, and write the baselines of the tests that pass."
+    add("-update", about, "--update-baselines")
+    about = "Compare with a git revision, measured now, side by side. Needs no stored baseline."
+    add("-against", about, metavar="REF")
+    about = "When a fresh run counts as hung. Default: 60 plus ten times the test's own time. It"
+    about += " also limits a test on several ranks, for which the default is 600."
+    add("-timeout", about, metavar="SECONDS")
+    about = "auto (the default), cpu, cuda or cuda:N. A missing device is a usage error."
+    add("-device", about, default="auto", metavar="DEVICE")
+    about = "Card to predict for without a GPU: A100 (the default), H100, T4, RTX4090... 'none' "
+    about += "judges plain CPU tensor bytes."
+    add("-gpu", about, metavar="NAME")
+    about = "Without a GPU, every test finds the predicted one: also tests that are not "
+    about += "measured, and in a run that measures nothing."
+    add("-redirect-cuda", about, dest="gpubudget_redirect")
+    about = "detailed adds per-layer figures and call stacks to passing tests too."
+    add("-level", about, default="basic", choices=("basic", "detailed"), type=str.lower)
+    about = "A missing baseline fails, and so do a check that is inconclusive for another reason"
+    about += " than noise, and a run that measured nothing."
+    add("-strict", about)
+    about = "An inconclusive check fails too: for a quiet, dedicated runner."
+    add("-fail-inconclusive", about)
+    about = "Where baselines are kept. Default: baselines/ under the root directory."
+    add("-baselines", about, metavar="DIR")
+    about = "With --update-baselines: drop the baselines of tests that no longer exist."
+    add("-prune", about)
+    about = "Write a report; repeatable. FORMAT is json, md or html, which a file's ending can "
+    about += "give, or chrome, tensorboard, pytest-benchmark or github-action-benchmark."
+    add("-report", about, action="append", default=[], metavar="[FORMAT:]PATH")
+    about = "With --gpu-budget: write the baselines that would accept the failures there."
+    add("-candidates", about, metavar="DIR")
+    about = "Take eight fresh runs of every timed test, for `gpubudget compare` to go by."
+    add("-full-runs", about)
+    about = "On GitHub Actions, write no job summary, annotations or candidate baselines."
+    add("-no-github", about)
 
 
 def validate(config: pytest.Config) -> None:
@@ -168,8 +105,8 @@ def mode(config: pytest.Config) -> str:
 
 
 def revision(config: pytest.Config) -> Revision | None:
-    from pytest_gpubudget.errors import SettingError
-    from pytest_gpubudget.runs.revision import resolve
+    from pytest_gpubudget.model.errors import SettingError
+    from pytest_gpubudget.system.git import resolve
 
     ref = config.option.gpubudget_against
     try:
@@ -182,9 +119,8 @@ def timeout_s(config: pytest.Config) -> float | None:
     given = config.option.gpubudget_timeout
     if given is None:
         return None
-    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", seconds := given.rstrip("s ")) or not float(
-        seconds
-    ):
+    seconds = given.rstrip("s ")
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", seconds) or not float(seconds):
         raise pytest.UsageError(f"--gpu-budget-timeout: expected seconds above zero, got {given!r}")
     return float(seconds)
 
@@ -198,9 +134,9 @@ def world() -> World | None:
     """Asked at every start, so it imports nothing unless torchrun has set its variables."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    from pytest_gpubudget.ranks import launched
+    from pytest_gpubudget.system import roles
 
-    return launched.world()
+    return roles.world()
 
 
 def device_name(config: pytest.Config) -> str:
@@ -208,9 +144,9 @@ def device_name(config: pytest.Config) -> str:
 
 
 def device(config: pytest.Config) -> torch.device:
-    from pytest_gpubudget.errors import SettingError
-    from pytest_gpubudget.measure.backend import resolve_device
-    from pytest_gpubudget.measure.cuda import cards_from
+    from pytest_gpubudget.devices.backend import resolve_device
+    from pytest_gpubudget.devices.cuda.backend import cards_from
+    from pytest_gpubudget.model.errors import SettingError
 
     try:
         found = resolve_device(value_of(config, "gpubudget_device"))
@@ -223,7 +159,7 @@ def device(config: pytest.Config) -> torch.device:
 
 def refuse_an_unusable_gpu(config: pytest.Config) -> None:
     """Predicting instead would leave all of that GPU's baselines unchecked."""
-    from pytest_gpubudget.measure.unusable import unusable_gpu
+    from pytest_gpubudget.devices.cuda.unusable import unusable_gpu
 
     if device_name(config) == "auto" and (cause := unusable_gpu()):
         raise pytest.UsageError(f"{cause}\nTo go on without it, pass --gpu-budget-device=cpu")
@@ -240,7 +176,7 @@ def leaves_the_card_open(config: pytest.Config) -> bool:
 
 
 def spawner(config: pytest.Config) -> Spawner:
-    from pytest_gpubudget.ranks.spawner import Spawner
+    from pytest_gpubudget.profiler.spawn.spawner import Spawner
 
     return Spawner(timeout_s(config))
 
@@ -267,7 +203,7 @@ def baselines(config: pytest.Config) -> Path:
 
 def reports(config: pytest.Config) -> list[tuple[str, Path]]:
     """The format and path of each report."""
-    from pytest_gpubudget.errors import SettingError
+    from pytest_gpubudget.model.errors import SettingError
     from pytest_gpubudget.report import formats
 
     try:

@@ -1,7 +1,5 @@
 """A status beside pytest's own progress, for measurements that take long."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import threading
@@ -11,15 +9,15 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 
-from pytest_gpubudget.background import in_background
 from pytest_gpubudget.report.text import one_line
+from pytest_gpubudget.system.processes import in_background
 
 _EVERY_S = 1.0
 _SAVE_CURSOR, _RESTORE_CURSOR, _ERASE_REST = "\x1b7", "\x1b8", "\x1b[K"
 
 
 class Progress:
-    """Does nothing unless the output is a terminal."""
+    """Shows what is being measured, if the output is a terminal."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._plugins = config.pluginmanager

@@ -1,7 +1,5 @@
 """One line on why pytest did not pass a test or could not collect it."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import sys
@@ -29,7 +27,7 @@ def wants_a_gpu(item: pytest.Item, report: pytest.TestReport) -> bool:
     if hasattr(report, "wasxfail") or item.config.option.gpubudget_redirect:
         return False
     if "torch" in sys.modules:
-        from pytest_gpubudget.predict import presence
+        from pytest_gpubudget.predict.device import presence
 
         if presence.is_shown() or sys.modules["torch"].cuda.is_available():
             return False

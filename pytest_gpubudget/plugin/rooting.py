@@ -1,7 +1,5 @@
 """Keeping baselines' names the same however pytest was called."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Sequence

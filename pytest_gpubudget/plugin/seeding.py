@@ -3,8 +3,6 @@
 A generator that the project seeds for the whole suite, outside any test, is left alone.
 """
 
-from __future__ import annotations
-
 import os
 import random
 import sys
@@ -17,9 +15,9 @@ from typing import Any
 
 import pytest
 
-from pytest_gpubudget import after_import
-from pytest_gpubudget.patching import added
 from pytest_gpubudget.plugin import marker
+from pytest_gpubudget.system import after_import
+from pytest_gpubudget.system.patching import added
 
 NAME = "gpubudget-seeding"
 #: pytest-randomly, whose seed is a new one in each run unless it is given.
@@ -44,7 +42,7 @@ class _Source:
 
 
 class Seeding:
-    """It starts before any conftest file, to hear those seed."""
+    """Seeds each measured test. It starts before any conftest file, to hear those seed."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._stack = ExitStack()

@@ -1,7 +1,5 @@
 """Keeping two measurements off the same card, and off cores that both would fill."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -9,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpubudget import locks
-from pytest_gpubudget.errors import GpuBudgetError
+from pytest_gpubudget.model.errors import GpuBudgetError
 from pytest_gpubudget.plugin import marker, options
-from pytest_gpubudget.ranks import launched
+from pytest_gpubudget.system import locks, roles
 
 
 class Sharing:
@@ -68,12 +65,12 @@ class Sharing:
 
     def hold(self, count: int, shared: bool = False) -> None:
         """The test's own card, and the next ones up to `count`."""
-        from pytest_gpubudget.measure import cuda
+        from pytest_gpubudget.devices.cuda.backend import card_names
 
         self.cards = max(self.cards, count)
-        if (world := launched.world()) is not None:  # One rank takes them for its whole machine.
+        if (world := roles.world()) is not None:  # One rank takes them for its whole machine.
             count = 0 if world.local_rank else max(count, world.local_size)
-        names = cuda.card_names(options.device(self._config), count)
+        names = card_names(options.device(self._config), count)
         if not set(names) <= set(self._cards.held):
             self._cards.hold(names, shared, self._tell)
 
@@ -87,7 +84,7 @@ class Sharing:
         """One thread's waiting is known exactly, while several stall each other."""
         import torch
 
-        from pytest_gpubudget.environment import usable_cores
+        from pytest_gpubudget.devices.environment import usable_cores
 
         threads, workers = torch.get_num_threads(), self._config.workerinput["workercount"]  # type: ignore[attr-defined]
         return bool(threads > 1 and threads * workers > usable_cores())

@@ -13,21 +13,21 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpubudget.baselines.store import Store
-from pytest_gpubudget.errors import RankError, RunError
-from pytest_gpubudget.gate.common import Judgement, NoReruns, Reruns
-from pytest_gpubudget.patching import patched
+from pytest_gpubudget.gate.trial import Judgement, NoRuns, RunSource
+from pytest_gpubudget.measure.merging import Part, merge
+from pytest_gpubudget.model.errors import RankError, RunError
+from pytest_gpubudget.model.settings import Settings
 from pytest_gpubudget.plugin import marker
-from pytest_gpubudget.plugin.fresh import FreshRuns
-from pytest_gpubudget.plugin.judge import Case, Judge
+from pytest_gpubudget.plugin.fresh.runs import FreshRuns
+from pytest_gpubudget.plugin.gating import Case, Gating
 from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.reasons import reason_of
-from pytest_gpubudget.ranks import launched
-from pytest_gpubudget.ranks.exchange import Exchange
-from pytest_gpubudget.ranks.merging import Part, merge
-from pytest_gpubudget.ranks.reruns import RankReruns
-from pytest_gpubudget.ranks.watchdog import Watchdog
-from pytest_gpubudget.runs.revision import Revision
-from pytest_gpubudget.settings import Settings
+from pytest_gpubudget.runs.torchrun.exchange import Exchange
+from pytest_gpubudget.runs.torchrun.reruns import RankRunSource
+from pytest_gpubudget.runs.torchrun.watchdog import Watchdog
+from pytest_gpubudget.system import roles
+from pytest_gpubudget.system.git import Revision
+from pytest_gpubudget.system.patching import patched
 
 if TYPE_CHECKING:
     from pytest_gpubudget.measure.meter import Meter
@@ -72,12 +72,12 @@ class _RankRuns(FreshRuns):
             self._meet("settled", None)
 
 
-class RankJudge(Judge):
-    def __init__(self, config: pytest.Config, world: launched.World) -> None:
+class RankGating(Gating):
+    def __init__(self, config: pytest.Config, world: roles.World) -> None:
         if getattr(config.option, "tx", None):
             raise pytest.UsageError("pytest-xdist cannot be used under torchrun: leave out -n")
         super().__init__(config)
-        self._rank_timeout_s = self._timeout_s or launched.DEFAULT_TIMEOUT_S
+        self._rank_timeout_s = self._timeout_s or roles.DEFAULT_TIMEOUT_S
         try:
             self._exchange = Exchange(world)
             contents = self._exchange.gather(None if world.rank else self._store.contents())[0]
@@ -177,13 +177,14 @@ class RankJudge(Judge):
             whole = replace(case, measurements=merged, settings=settings, environment=environment)
             return self.decide(whole, meter, None)
         except RankError as stopped:
-            self.keep(case, Judgement(meter.measurements))
-            if error is None or isinstance(error, RankError) or str(error) in str(stopped):
+            is_own = self._watchdog.has_given_the_cause
+            self.keep(case, Judgement(meter.measurements, case.against))
+            if error is None or isinstance(error, RankError) or is_own:
                 return str(stopped)
             return f"{stopped}\nRank {world.rank} itself raised {type(error).__name__}: {error}"
 
-    def reruns_of(self, case: Case) -> Reruns:
-        return RankReruns(
+    def reruns_of(self, case: Case) -> RunSource:
+        return RankRunSource(
             copy.copy(self._exchange),  # It stays at this test.
             case.item.nodeid,
             self._own,
@@ -192,14 +193,14 @@ class RankJudge(Judge):
             timeout_s=self.limit_s(),
         )
 
-    def verdict(self, case: Case, reruns: Reruns) -> str | None:
+    def verdict(self, case: Case, reruns: RunSource) -> str | None:
         if (broken := self._exchange.broken) is not None:
-            reruns = NoReruns(partial(RunError, broken))
+            reruns = NoRuns(partial(RunError, broken))
         try:
             return super().verdict(case, reruns)
         except RankError as stopped:
             self._exchange.broken = str(stopped)
-            self.keep(case, Judgement(case.measurements))
+            self.keep(case, Judgement(case.measurements, case.against))
             return str(stopped)
 
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -8,9 +8,9 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import dataclass
 
-from pytest_gpubudget.predict.operators import RELEASE
+from pytest_gpubudget.model.units import MIB
 from pytest_gpubudget.predict.tuning import Tuning
-from pytest_gpubudget.units import MIB
+from pytest_gpubudget.tracking.internals import RELEASE
 
 _GRAIN = 512
 _SMALL, _SMALL_SEGMENT = MIB, 2 * MIB
@@ -23,6 +23,10 @@ class _State(enum.Enum):
     FREE = enum.auto()
     USED = enum.auto()
     UNMAPPED = enum.auto()
+
+
+# An enum's own attributes are slow to read.
+_FREE, _USED, _UNMAPPED = _State
 
 
 class _Pool:
@@ -41,7 +45,7 @@ class Block:
     address: int
     size: int
     pool: _Pool
-    state: _State = _State.USED
+    state: _State = _USED
     is_expandable: bool = False
     previous: Block | None = None
     next: Block | None = None
@@ -64,7 +68,7 @@ class Watermark:
 
 
 class Allocator:
-    """Where the real one would run out of memory, this one goes on, and notes that it did."""
+    """Hands out blocks as CUDA's does. Where that would run out of memory, this one goes on."""
 
     def __init__(self, tuning: Tuning, capacity: float = math.inf) -> None:
         self.tuning = tuning
@@ -90,21 +94,26 @@ class Allocator:
 
     def allocate(self, size: int, stream: int = 0) -> Block:
         self._allocations += 1
-        size = self._rounded(size)
-        pool = self._pools[size <= _SMALL, stream]
-        block = self._cached(pool, size) or self._reserve(pool, size)
-        self._take(block)
-        rest = block.size - size
-        if size <= _SMALL or block.is_expandable or not self.tuning.is_native:
-            splits = rest >= (_GRAIN if self.tuning.is_native else 1)
+        tuning = self.tuning
+        if tuning.divisions or not tuning.is_native:
+            size = self._rounded(size)
         else:
-            splits = rest > _SMALL and size < self.tuning.max_split_bytes
-        if splits:
-            self._put(self._split(block, size), _State.FREE)
+            size = -(-size // _GRAIN) * _GRAIN or _GRAIN
+        pool = self._pools[size <= _SMALL, stream]
+        block = self._take_cached(pool, size) or self._take(self._reserve(pool, size))
+        if (rest := block.size - size) > 0:
+            if size <= _SMALL or block.is_expandable or not tuning.is_native:
+                splits = rest >= _GRAIN or not tuning.is_native
+            else:
+                splits = rest > _SMALL and size < tuning.max_split_bytes
+            if splits:
+                self._put(self._split(block, size), _FREE)
         self.allocated += block.size
         for mark in self._marks:
-            mark.allocated = max(mark.allocated, self.allocated)
-            mark.reserved = max(mark.reserved, self.reserved)
+            if self.allocated > mark.allocated:
+                mark.allocated = self.allocated
+            if self.reserved > mark.reserved:
+                mark.reserved = self.reserved
         return block
 
     def free(self, block: Block) -> None:
@@ -112,13 +121,13 @@ class Allocator:
         if block.is_shared:
             self._waiting.append(block)
         else:
-            self._put(block, _State.FREE)
+            self._put(block, _FREE)
 
     def synchronize(self) -> None:
         while self._waiting:
             block = self._waiting.pop()
             block.is_shared = False
-            self._put(block, _State.FREE)
+            self._put(block, _FREE)
 
     def empty_cache(self) -> None:
         self.synchronize()
@@ -138,26 +147,36 @@ class Allocator:
     def _rounded(self, size: int) -> int:
         if not self.tuning.is_native:
             return size
-        divisions = next((count for below, count in self.tuning.divisions if size < below), 0)
-        if divisions > 1 and size > _GRAIN * divisions:
-            return _round_up(size, (1 << size.bit_length() - 1) // divisions)
+        for below, divisions in self.tuning.divisions:
+            if size < below:
+                if divisions > 1 and size > _GRAIN * divisions:
+                    return _round_up(size, (1 << size.bit_length() - 1) // divisions)
+                break
         return _round_up(max(size, 1), _GRAIN)
 
-    def _cached(self, pool: _Pool, size: int) -> Block | None:
+    def _take_cached(self, pool: _Pool, size: int) -> Block | None:
         """The smallest free block that fits."""
         index = bisect_left(pool.free, (size,))
         if index == len(pool.free):
             return None
         block = pool.free[index][2]
         # A block that could grow is left for last.
-        while _reach(block) > block.size and (index := index + 1) < len(pool.free):
+        while (
+            pool.unmapped and _reach(block) > block.size and (index := index + 1) < len(pool.free)
+        ):
             if _reach(pool.free[index][2]) >= _reach(block):
                 break
             block = pool.free[index][2]
         limit = self.tuning.max_split_bytes
         if size >= limit:
             limit = size + self.tuning.max_rounding_bytes
-        return block if block.size < limit else None
+        if block.size >= limit:
+            return None
+        if pool.unmapped:
+            return self._take(block)
+        del pool.free[index]
+        block.state = _USED
+        return block
 
     def _reserve(self, pool: _Pool, size: int) -> Block:
         """A free block from new memory, after making room for it if need be."""
@@ -171,7 +190,7 @@ class Allocator:
             return self._expand(pool, size)
         size = self._segment_size(size)
         self.reserved += size
-        return self._put(self._new_range(pool, size), _State.FREE)
+        return self._put(self._new_range(pool, size), _FREE)
 
     def _segment_size(self, size: int) -> int:
         if size <= _SMALL:
@@ -225,13 +244,13 @@ class Allocator:
             pool.page_bytes = _SMALL_SEGMENT if size <= _SMALL else self.tuning.large_segment_bytes
             whole = self._new_range(pool, _round_up(_EXPANDABLE_BYTES, pool.page_bytes))
             whole.is_expandable = True
-            self._put(whole, _State.UNMAPPED)
+            self._put(whole, _UNMAPPED)
         for hole in sorted(pool.unmapped, key=lambda hole: hole.address):
             before = hole.previous
-            block: Block | None = before if before and before.state is _State.FREE else hole
+            block: Block | None = before if before and before.state is _FREE else hole
             missing, holes = size, []
-            while block is not None and block.state is not _State.USED and missing > 0:
-                if block.state is _State.UNMAPPED:
+            while block is not None and block.state is not _USED and missing > 0:
+                if block.state is _UNMAPPED:
                     holes.append((block, min(block.size, _round_up(missing, pool.page_bytes))))
                 missing -= block.size
                 block = block.next
@@ -246,9 +265,9 @@ class Allocator:
                 return hole.previous
             self._take(hole)
             if mapped < hole.size:
-                self._put(self._split(hole, mapped), _State.UNMAPPED)
+                self._put(self._split(hole, mapped), _UNMAPPED)
             self.reserved += mapped
-            block = self._put(hole, _State.FREE)
+            block = self._put(hole, _FREE)
         return block
 
     def _unmap(self, block: Block) -> None:
@@ -262,27 +281,28 @@ class Allocator:
         self._take(block)
         middle = self._split(block, head) if head else block
         if pages < middle.size:
-            self._put(self._split(middle, pages), _State.FREE)
+            self._put(self._split(middle, pages), _FREE)
         if head:
-            self._put(block, _State.FREE)
-        self._put(middle, _State.UNMAPPED)
+            self._put(block, _FREE)
+        self._put(middle, _UNMAPPED)
         self.reserved -= pages
 
     def _split(self, block: Block, size: int) -> Block:
         """Cuts a used block to `size`, and returns the rest."""
-        rest = Block(block.address + size, block.size - size, block.pool)
-        rest.is_expandable, rest.previous, rest.next = block.is_expandable, block, block.next
+        address, left = block.address + size, block.size - size
+        rest = Block(address, left, block.pool, _USED, block.is_expandable, block, block.next)
         if block.next is not None:
             block.next.previous = rest
         block.size, block.next = size, rest
         return rest
 
-    def _take(self, block: Block) -> None:
-        if block.state is _State.FREE:
+    def _take(self, block: Block) -> Block:
+        if block.state is _FREE:
             del block.pool.free[bisect_left(block.pool.free, (block.size, block.address))]
         else:
             block.pool.unmapped.remove(block)
-        block.state = _State.USED
+        block.state = _USED
+        return block
 
     def _put(self, block: Block, state: _State) -> Block:
         """Gives a used block to its pool, merged with the neighbours that are in that state."""
@@ -293,7 +313,7 @@ class Allocator:
             self._take(after)
             block = _joined(block, after)
         block.state, block.freed_at = state, self._allocations
-        if state is _State.FREE:
+        if state is _FREE:
             insort(block.pool.free, (block.size, block.address, block))
         else:
             block.pool.unmapped.append(block)
@@ -309,7 +329,7 @@ def _joined(first: Block, second: Block) -> Block:
 
 def _reach(block: Block) -> int:
     after = block.next
-    return block.size + (after.size if after and after.state is _State.UNMAPPED else 0)
+    return block.size + (after.size if after and after.state is _UNMAPPED else 0)
 
 
 def _round_up(size: int, grain: int) -> int:

@@ -18,24 +18,24 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_gpubudget import frames
-from pytest_gpubudget.errors import CannotPredict
-from pytest_gpubudget.modes import function_mode, hide_from_dynamo, pushed
-from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict.operators import (
+from pytest_gpubudget.model.errors import CannotPredict
+from pytest_gpubudget.model.units import MIB
+from pytest_gpubudget.system.patching import patched
+from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking.internals import TorchDispatchMode
+from pytest_gpubudget.tracking.modes import function_mode, pushed
+from pytest_gpubudget.tracking.operators import (
     are_ordinary,
     by_name,
     in_parts,
     is_composite,
     tensors_in,
 )
-from pytest_gpubudget.units import MIB
 
 __tracebackhide__ = True
 
-#: Results up to this size are really computed, if their inputs have values.
+#: SessionReport up to this size are really computed, if their inputs have values.
 _REAL_BYTES = MIB
 _OWN_MAPPING_BYTES = 2**14
 _CACHED_SHAPES = 4096
@@ -123,7 +123,7 @@ def _key(value: Any) -> Any:
 
 
 class NoData(TorchDispatchMode):
-    """One for each test, as its fixtures and its body share tensors."""
+    """The mode that skips computing. Each test has one, which its fixtures and its body share."""
 
     supports_higher_order_operators = True
     current: NoData | None = None
@@ -135,12 +135,12 @@ class NoData(TorchDispatchMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        hide_from_dynamo(_Values)
+        internals.skip_code(_Values.__torch_function__.__code__)
         with (
             patched(NoData, "current", self),
             # It draws again until every value is within bounds.
-            patched(torch.nn.init, "_no_grad_trunc_normal_", lambda t, *_, **__: _drawn(t)),
-            patched(torch.distributions.Distribution, "_validate_args", False),
+            internals.replaced("no_grad_trunc_normal_", lambda t, *_, **__: _drawn(t)),
+            internals.replaced("validate_args", False),
             _eagerly(),
             function_mode(_Values),
             self,
@@ -148,7 +148,7 @@ class NoData(TorchDispatchMode):
             yield
 
     def lacks_data(self, tensor: Tensor) -> bool:
-        return torch._C._has_storage(tensor) and id(tensor.untyped_storage()) in self._empty
+        return internals.has_storage(tensor) and id(tensor.untyped_storage()) in self._empty
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -157,13 +157,13 @@ class NoData(TorchDispatchMode):
         if is_composite(func) and are_ordinary(args):
             with pushed(self):
                 return in_parts(func, *args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with internals.DisableTorchFunction():
             return self._run(func, args, kwargs)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs, device = tensors_in((*args, *kwargs.values())), kwargs.get("device")
         if (
-            not isinstance(func, torch._ops.OpOverload)
+            not isinstance(func, internals.OpOverload)
             or func.namespace == "profiler"
             or func.is_view
             or (name := func.overloadpacket.__name__) in _UNMARKED_VIEWS
@@ -183,7 +183,7 @@ class NoData(TorchDispatchMode):
             if has_values and not (is_random and any(_is_noise(_shape(t)) for t in written)):
                 return func(*args, **kwargs)
             self._forget(*written)
-            return args[0] if func._schema.returns else None
+            return args[0] if internals.schema_of(func).returns else None
 
         if name == "index":
             args = (args[0], [part for index in args[1] for part in self._positions(index)])
@@ -201,7 +201,9 @@ class NoData(TorchDispatchMode):
         if has_values and is_small and not (is_random and any(map(_is_noise, each))):
             return func(*args, **kwargs)
         self._forget(*written)
-        if len(written) != len(each) or not any(r.alias_info for r in func._schema.returns):
+        if len(written) != len(each) or not any(
+            r.alias_info for r in internals.schema_of(func).returns
+        ):
             return _mapped(shapes, _Shape, self._without_data)
         for tensor, shape in zip(written, each, strict=True):  # `out=`, or a resize.
             if tuple(tensor.shape) != shape.size:
@@ -239,7 +241,7 @@ class NoData(TorchDispatchMode):
         return tensor.set_(storage, 0, shape.size, shape.stride)
 
     def _forget(self, *tensors: Tensor) -> None:
-        for storage in (t.untyped_storage() for t in tensors if torch._C._has_storage(t)):
+        for storage in (t.untyped_storage() for t in tensors if internals.has_storage(t)):
             self._empty[id(storage)] = storage
 
 
@@ -258,9 +260,9 @@ def stands_in_for_compiled_code() -> bool:
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    if not func._schema.is_mutable:
+    if not internals.schema_of(func).is_mutable:
         return []
-    given, parameters = by_name(func, args, kwargs), func._schema.arguments
+    given, parameters = by_name(func, args, kwargs), internals.schema_of(func).arguments
     return tensors_in(given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write)
 
 
@@ -296,7 +298,7 @@ class _Values(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (func in _READINGS or func in _FINITE) and args and NoData.current is not None:
-            with torch._C.DisableTorchFunction():
+            with internals.DisableTorchFunction():
                 if NoData.current.lacks_data(args[0]):
                     if func in _READINGS:
                         return _READINGS[func](*args, **kwargs)

@@ -3,19 +3,18 @@
 The prediction sees the operator and its results, and none of the temporaries that are made here.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_gpubudget.modes import pushed
-from pytest_gpubudget.predict import presence
-from pytest_gpubudget.predict.operators import are_ordinary, tensors_in
+from pytest_gpubudget.predict.device import presence
+from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.internals import TorchDispatchMode
+from pytest_gpubudget.tracking.modes import pushed
+from pytest_gpubudget.tracking.operators import are_ordinary, tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
 #: In 16 bits, these are tens of times slower on a CPU that lacks the instructions.
@@ -32,11 +31,11 @@ _MISSING = {
 }
 
 
-def _widening(func: Any) -> Callable[..., Any] | None:
-    """What to run in place of an operator, to get what CUDA would; None to run it as it is."""
+def widening(func: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """What to run in place of an operator, to get what CUDA would. `kernel` runs it as it is."""
     name = func.name().removeprefix("aten::")
     if name in _HEAVY:
-        return partial(_if_it_computes, func)
+        return partial(_if_it_computes, kernel)
     if name in _MISSING:
         return partial(_in_float32, func)
     if name in ("mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype"):
@@ -51,7 +50,7 @@ def _widening(func: Any) -> Callable[..., Any] | None:
         return partial(_softmax, func)
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return partial(_softmax_backward, func)
-    return None
+    return kernel
 
 
 _KERNELS: dict[int, tuple[Any, Callable[..., Any]]] = {}
@@ -61,7 +60,7 @@ _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 def kernel_for(func: Any) -> Callable[..., Any]:
     if id(func) not in _KERNELS:  # An operator's own hash is slow. The entry keeps its id taken.
-        _KERNELS[id(func)] = func, _widening(func) or func
+        _KERNELS[id(func)] = func, widening(func, func)
     return _KERNELS[id(func)][1]
 
 
@@ -82,19 +81,19 @@ class _Widening(TorchDispatchMode):
 
 
 class Widener:
-    """For calls whose operators are not followed, as in timed steps."""
+    """Computes 16-bit calls in float32 while no operator is followed, as in timed steps."""
 
     def __init__(self) -> None:
         self._mode = _Widening()  # type: ignore[no-untyped-call]
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_narrow = torch._C._is_any_autocast_enabled() or (
+        is_narrow = internals.is_any_autocast_enabled() or (
             self._mode.was_needed and func in _BACKWARD
         )
         if not is_narrow and args and type(args[0]) is Tensor:
-            with torch._C.DisableTorchFunction():
+            with internals.DisableTorchFunction():
                 is_narrow = args[0].dtype in _HALVES
-        is_narrow = is_narrow and presence.is_shown() and not torch._C._len_torch_dispatch_stack()
+        is_narrow = is_narrow and presence.is_shown() and not internals.len_torch_dispatch_stack()
         if not (is_narrow or func in _HISTOGRAMS):
             return func(*args, **kwargs)
         with pushed(self._mode):
@@ -108,7 +107,7 @@ def on_copies(kernel: Callable[..., Any], *args: Any) -> Any:
 
 def _if_it_computes(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Another dispatch mode would see the conversions, and that of `fake=True` computes nothing."""
-    if args[0].dtype not in _HALVES or torch._C._len_torch_dispatch_stack():
+    if args[0].dtype not in _HALVES or internals.len_torch_dispatch_stack():
         return func(*args, **kwargs)
     return _in_float32(func, *args, **kwargs)
 
@@ -131,7 +130,7 @@ def converted(value: Any, dtype: torch.dtype) -> Any:
 
 def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Its statistics, which have three dimensions, are float32 in any case."""
-    if (dtype := args[0].dtype) not in _HALVES or torch._C._len_torch_dispatch_stack():
+    if (dtype := args[0].dtype) not in _HALVES or internals.len_torch_dispatch_stack():
         return func(*args, **kwargs)
     kwargs = {name: converted(value, torch.float32) for name, value in kwargs.items()}
     results = func(*(converted(arg, torch.float32) for arg in args), **kwargs)

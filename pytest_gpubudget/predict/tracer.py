@@ -5,23 +5,29 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from pytest_gpubudget import frames
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.census import Census
-from pytest_gpubudget.patching import patched
-from pytest_gpubudget.predict import autocast, kernels, tuning
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict import fake, kernels, tuning
 from pytest_gpubudget.predict.allocator import Allocator, Block
-from pytest_gpubudget.predict.host import kernel_for
-from pytest_gpubudget.predict.operators import IN_PLACE_IN_BACKWARD, RELEASE, by_name, tensors_in
-from pytest_gpubudget.predict.placement import CALL
-from pytest_gpubudget.predict.places import MARKS, Owned, memory_of
+from pytest_gpubudget.predict.composites import autocast
+from pytest_gpubudget.predict.composites.recipes import Composites
+from pytest_gpubudget.predict.device.redirector import CALL
+from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
+from pytest_gpubudget.predict.host import widening
+from pytest_gpubudget.predict.kernels.plan import NO_PLAN
+from pytest_gpubudget.system import clock
+from pytest_gpubudget.system.patching import patched
+from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking.internals import RELEASE
+from pytest_gpubudget.tracking.ledger import Storage, Use
+from pytest_gpubudget.tracking.operators import PLAIN, Operator, by_name, tensors_in, works_in_place
+from pytest_gpubudget.tracking.tracker import Tracker
 
 __tracebackhide__ = True
 
@@ -39,58 +45,35 @@ _LAYERS = {
 }
 #: These releases keep one for cuBLASLt. Later ones lend it cuBLAS's.
 _HAS_LT_WORKSPACE, _LT_WORKSPACE_BYTES = (2, 9) <= RELEASE < (2, 13), 2**20
-_NO_PLAN = kernels.Plan()
+_TORCHS_OWN = ("torch.distributed.", "torch.nested.", "torch._subclasses.")
 _UNUSUAL = "sparse, nested and subclass tensors"
 
 
-class _Operator(NamedTuple):
-    #: Kept so that its id stays taken.
-    func: Any
-    run: Callable[..., Any]
-    name: str
-    is_view: bool
-    rule: kernels.Rule | None
-
-
-_OPERATORS: dict[int, _Operator] = {}
-
-
-def _describe(func: Any) -> _Operator:
-    is_aten = isinstance(func, torch._ops.OpOverload)
-    name = func.overloadpacket.__name__ if is_aten else ""
-    operator = _Operator(
-        func, kernel_for(func), name, is_aten and func.is_view, kernels.rule_for(func)
-    )
-    return _OPERATORS.setdefault(id(func), operator)
-
-
-class _Entry(weakref.ref[Any]):
-    """A storage on the device."""
-
-    __slots__ = ("block", "is_inferred", "key", "size_bytes")
-    key: int
-    #: On the CPU, to notice a resize.
-    size_bytes: int
-    block: Block | None
-    #: Nothing put it there: it was needed there.
-    is_inferred: bool
+#: A storage, and its bytes on CUDA.
+Request = tuple[Storage, int]
 
 
 class _Stream(threading.local):
     number = 0
 
+    def __init__(self) -> None:
+        self.is_main = threading.current_thread() is threading.main_thread()
+
 
 STREAM = _Stream()
 
 
-class Tracer:
+class Tracer(Tracker):
+    """Counts the storages that would be on the card, as blocks of its allocator."""
+
     follows_operators = True
     #: Of the test that is running, for code that asks the redirected device about its memory.
     current: Tracer | None = None
 
-    def __init__(self, card: Card, census: Census) -> None:
+    def __init__(self, card: Card) -> None:
+        super().__init__()
         self.card = card
-        self._census = census
+        self.composites = Composites(card, self.would_run_there)
         settings = tuning.from_environment(os.environ)
         self.allocator = Allocator(settings)
         self.tune(settings)
@@ -100,17 +83,13 @@ class Tracer:
         self.least_bytes = self.most_bytes = 0
         #: Operators whose memory is not derived.
         self.not_derived: set[str] = set()
-        self.other_devices: set[str] = set()
         #: The first lines at which a model that was never moved, and a host tensor, were counted.
         self.unmoved_model: str | None = None
         self.mixed: str | None = None
         self._workspace_bytes = tuning.cublas_workspace_bytes(card, os.environ)
-        self._workspaces: dict[tuple[str, str, int], Block] = {}
-        self._entries: dict[int, _Entry] = {}
-        #: Storages die at any moment, so the allocator hears of it at the next operator.
-        self._freed: deque[_Entry] = deque()
+        self._workspaces: dict[tuple[str, bool | None, int], Block] = {}
         #: A result, and the input whose block it takes over if that is gone by then.
-        self._undecided: tuple[_Entry, _Entry] | None = None
+        self._undecided: tuple[Storage, Storage] | None = None
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: While the test has put nothing on the device, a model that it uses is taken to be there.
         self.assumes_the_model = True
@@ -118,29 +97,49 @@ class Tracer:
         self.restarts = 0
         self.mark = self.allocator.watermark()
         self._has_own_weights = False
-        self._lock = threading.RLock()
+        self._lock = self.backlog.lock
+        #: The phase and the stream of what the allocator is being asked for.
+        self._phase, self._stream = "forward", 0
 
     def tune(self, settings: tuning.Tuning) -> None:
+        self.backlog.catch_up()
         total = self.card.memory_bytes
         self.allocator.tuning = settings
         self.allocator.capacity = min(total - self.card.context_bytes, settings.share * total)
 
+    def learn(self, func: Any) -> Operator:
+        operator = Operator(func)
+        operator.parts = self.composites.parts_of(func) or operator.parts
+        operator.kernel, operator.rule = widening(func, operator.kernel), kernels.rule_for(func)
+        operator.shortcut = kernels.SHORTCUTS.get(func.name()) if operator.label else None
+        return operator
+
+    def looks_inside(self, types: Sequence[type]) -> bool:
+        """Those that wrap plain tensors, but for torch's own, which also run on fake tensors."""
+        wrappers = [kind for kind in types if hasattr(kind, "__tensor_flatten__")]
+        if all(kind.__module__.startswith(_TORCHS_OWN) for kind in wrappers):
+            return False
+        return not fake.stands_in_for_compiled_code()  # Which would fuse what they do.
+
     def has(self, owner: object) -> bool:
-        return id(owner) in self._entries or MARKS.has(owner)
+        storage = self.ledger.storages.get(id(owner))
+        return (storage is not None and storage.counted_bytes >= 0) or TAGS.has(owner)
 
     def was_given(self, owner: object) -> bool:
-        entry = self._entries.get(id(owner))
-        return MARKS.has(owner) or (entry is not None and not entry.is_inferred)
+        storage = self.ledger.storages.get(id(owner))
+        is_counted = storage is not None and storage.counted_bytes >= 0 and not storage.is_inferred
+        return is_counted or TAGS.has(owner)
 
     def doubt(self, what: str) -> None:
         self.not_derived.add(what)
 
     def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
-        with torch._C.DisableTorchFunction():
-            if any(self.has(owner) for tensor in tensors for owner, _ in memory_of(tensor)):
-                return True
-            is_training = any(tensor.requires_grad for tensor in tensors)
-            return is_training and self.assumes_the_model
+        with internals.DisableTorchFunction():
+            for tensor in tensors:
+                for owner, _ in memory_of(tensor):
+                    if self.has(owner):
+                        return True
+            return self.assumes_the_model and any(tensor.requires_grad for tensor in tensors)
 
     def put(self, memory: Iterable[Owned], is_inferred: bool = False) -> None:
         with self._lock:
@@ -148,7 +147,9 @@ class Tracer:
             for owner, size in memory:
                 if not is_inferred:
                     self._stop_assuming()
-                self._enter(owner, size, size, is_inferred and not MARKS.has(owner))
+                storage = self.ledger.storage_of(owner, size, "cpu")
+                self._enter(storage, is_inferred and not TAGS.has(owner))
+            self.backlog.catch_up()
 
     def _stop_assuming(self) -> None:
         """The test does use the device. So what it ran on the host until now is the host's."""
@@ -158,8 +159,10 @@ class Tracer:
         if self.unmoved_model is None:
             return
         self.unmoved_model = None
-        while self._entries:
-            self._free(self._entries.popitem()[1].block)
+        self.settle()
+        for storage in reversed(self._counted()):
+            self._free(storage.block)
+            storage.block, storage.counted_bytes = None, -1
         self.release_workspaces()
         self.allocator.synchronize()
         self.allocator.empty_cache()
@@ -169,201 +172,248 @@ class Tracer:
         self.restarts += 1
 
     def reset_peaks(self) -> None:
-        self.settle().reset(self.mark)
+        self.settle()
+        self.allocator.reset(self.mark)
         self.least_bytes = self.most_bytes = self.allocator.allocated
-        self._census.reset_peak()
+        self.ledger.reset_peak()
+
+    def _counted(self) -> list[Storage]:
+        return [each for each in list(self.ledger.storages.values()) if each.counted_bytes >= 0]
 
     def memory(self) -> list[Owned]:
-        """All that the code has put on the device."""
-        found = [(entry(), entry.size_bytes) for entry in list(self._entries.values())]
-        return [
-            (owner, size) for owner, size in found if owner is not None and self.was_given(owner)
-        ]
+        """All that the code has put on the device, in the order in which it came there."""
+        self.settle()
+        live = self.ledger.live
+        counted = sorted(self._counted(), key=lambda each: live.get(each.block, (0,))[0])
+        found = [(storage(), storage.counted_bytes) for storage in counted]
+        return [pair for pair in found if pair[0] is not None and self.was_given(pair[0])]
 
     def share_with_a_stream(self, tensor: Tensor) -> None:
+        self.settle()
         for owner, _ in memory_of(tensor):
-            if (entry := self._entries.get(id(owner))) and entry.block:
-                entry.block.is_shared = True
+            if (storage := self.ledger.storages.get(id(owner))) and storage.block:
+                storage.block.is_shared = True
 
-    def settle(self) -> Allocator:
-        """Brings the allocator up to date."""
+    def settle(self) -> None:
         with self._lock:
-            if self._undecided is not None:
-                (result, source), self._undecided = self._undecided, None
-                if source() is None:
-                    result.block, source.block = source.block, None
-                    if result.block is not None:
-                        self._census.leave(result.block)
-                        self._census.enter(result.block, result.block.size, result())
-                else:
-                    result.block = self._allocate(result.size_bytes, result())
-            while self._freed:
-                self._free(self._freed.popleft().block)
-        return self.allocator
+            self._note_deaths()
+            self.backlog.catch_up()
+
+    def _note_deaths(self) -> None:
+        if (undecided := self._undecided) is not None:
+            self._undecided = None
+            is_gone, phase = undecided[1]() is None, self.origins.phase()
+            self.backlog.append((self._decide, (*undecided, is_gone, phase, STREAM.number)))
+        self.backlog.append((self._free_all, (self.ledger.take_freed(),)))
+
+    def _decide(self, result: Storage, source: Storage, is_gone: bool, *at: Any) -> None:
+        self._phase, self._stream = at
+        if not is_gone:
+            result.block = self._allocate(result.counted_bytes, result)
+        elif (block := source.block) is not None:
+            result.block, source.block = block, None
+            self.ledger.leave(block)
+            self.ledger.enter(block, block.size, result)
+
+    def _free_all(self, freed: list[Storage]) -> None:
+        for storage in freed:
+            if (block := storage.block) is not None:
+                self.ledger.leave(block, storage.was_collected)
+                self.allocator.free(block)
 
     def release_workspaces(self) -> None:
+        self.backlog.catch_up()
         while self._workspaces:
             self._free(self._workspaces.popitem()[1])
 
-    def close(self) -> None:
-        self.settle()
-        self._entries.clear()
-
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any], call: Callable[..., Any]) -> Any:
-        operator = _OPERATORS.get(id(func)) or _describe(func)
-        with torch._C.DisableTorchFunction():
-            inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
-            memory = [memory_of(tensor) for tensor in inputs]
+    def run(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use]
+    ) -> tuple[Any, list[Use]]:
+        if self.ledger.freed or self._undecided:
+            self._note_deaths()
+        if kwargs:
+            inputs = inputs + self.ledger.look_at(kwargs.values())
+        # As a rule, the code has put all of them on the card.
+        on_device = is_given = bool(inputs) and self._has_own_weights and not self.assumes_the_model
+        for _, storage in inputs:
+            if storage.counted_bytes != storage.size_bytes or storage.is_inferred:
+                on_device = False
+                break
+        if not on_device or CALL.on_device is False or operator.name == "_pack_padded_sequence":
             with self._lock:
-                self.settle()
-                on_device = self._place_inputs(operator, args, inputs, memory)
-            result = call(operator.run, args, kwargs)
-            results = result if isinstance(result, tuple | list) else (result,)
-            for tensor in tensors_in(results):
-                if not (tensor.is_cpu or tensor.is_meta):
-                    self.other_devices.add(tensor.device.type)
-            if on_device and not operator.is_view:
-                plan = self._plan(operator, args, kwargs, inputs, results)
-                with self._lock:
-                    self._carry_out(plan, operator, results, memory)
-                    if _HAS_LT_WORKSPACE and _adds_a_bias(operator, args):
-                        self._need_workspace("cuBLASLt", _LT_WORKSPACE_BYTES)
-        return result
+                on_device, is_given = self._place_inputs(operator, args, inputs)
+        if operator.is_view:
+            return operator.kernel(*args, **kwargs), inputs
+        began = clock.now()
+        result = operator.kernel(*args, **kwargs)
+        self.kernel_s = clock.now() - began
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        known = self.ledger.seen
+        outputs = self.ledger.look_at(results)
+        new = []
+        for _, storage in outputs:
+            if storage.device != "cpu":
+                self.other_devices.update(filter(None, [storage.device]))
+                continue
+            # An input that is returned, and is not on the device, stays on the host.
+            is_new = storage.counted_bytes < 0 and storage.number > known
+            if on_device and (is_new or 0 <= storage.counted_bytes != storage.size_bytes):
+                storage.is_inferred = not is_given if is_new else storage.is_inferred
+                storage.counted_bytes = storage.size_bytes
+                new.append((storage, storage.size_bytes))
+        if on_device:
+            plan = NO_PLAN
+            if self.ledger.has_seen_unusual and _has_unusual((*args, *kwargs.values())):
+                plan = kernels.Plan(not_derived=_UNUSUAL)
+            elif operator.rule is not None:
+                plan = (operator.shortcut and operator.shortcut(args, result)) or operator.rule(
+                    by_name(operator.func, args, kwargs), results, self.card
+                )
+                new = _as_planned(plan, new, results, outputs) if plan.sizes else new
+            if operator.may_work_in_place and works_in_place(operator):
+                new = self._leave_undecided(new, inputs)
+            at = self.origins.phase(), STREAM.number, STREAM.is_main
+            needs_lt = _HAS_LT_WORKSPACE and _adds_a_bias(operator, args)
+            self.backlog.append((self._carry_out, (plan, new, needs_lt, at)))
+        return result, outputs
 
-    def _place_inputs(
-        self, operator: _Operator, args: Any, inputs: list[Tensor], memory: list[list[Owned]]
-    ) -> bool:
-        """Whether the operator runs on the device, where its inputs then have to be."""
+    def _leave_undecided(self, new: list[Request], inputs: list[Use]) -> list[Request]:
+        """The result takes the block of the first input, if that is gone by the next operator."""
+        is_simple = len(new) == 1 and inputs and len(memory_of(inputs[0][0])) == 1
+        if not is_simple or (source := inputs[0][1]).counted_bytes != new[0][0].counted_bytes:
+            return new
+        self._undecided = new[0][0], source
+        return []
+
+    def run_view(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._undecided is None and self._has_own_weights:
+            is_dense = type(source := args[0]) in PLAIN and internals.has_storage(source)
+            storage = is_dense and self.ledger.storages.get(id(source.untyped_storage()))
+            if storage and storage.counted_bytes >= 0:
+                return operator.kernel(*args, **kwargs)
+        return super().run_view(operator, args, kwargs)
+
+    def _place_inputs(self, operator: Operator, args: Any, uses: list[Use]) -> tuple[bool, bool]:
+        """Whether the operator runs on the device, and whether that is by the code's own doing."""
+        inputs = [use for use in uses if use[1].device == "cpu"]
         on_device = is_given = False
-        if self.assumes_the_model and (
-            CALL.on_device or any(MARKS.has(owner) for parts in memory for owner, _ in parts)
-        ):
+        tagged = [storage for _, storage in inputs if TAGS.has(storage())]
+        if self.assumes_the_model and (CALL.on_device or tagged):
             self._stop_assuming()
-        for tensor, parts in zip(inputs, memory, strict=True):
-            is_weight = type(tensor) is torch.nn.Parameter
-            for owner, size in parts:
-                if self.has(owner):
-                    on_device, entry = True, self._enter(owner, size, size, False)
-                    self._has_own_weights |= is_weight and not entry.is_inferred
-                    is_given = is_given or not entry.is_inferred
-                elif self._uses_unmoved_weight(operator, tensor, owner):
-                    on_device, self.unmoved_model = True, self.unmoved_model or frames.users_line()
+        for tensor, storage in inputs:
+            if storage.counted_bytes >= 0 or TAGS.has(storage()):
+                on_device = True
+                self._enter(storage, False)
+                self._has_own_weights |= type(tensor) is Parameter and not storage.is_inferred
+                is_given = is_given or not storage.is_inferred
+            elif self.assumes_the_model and self._uses_unmoved_weight(operator, tensor, storage()):
+                on_device, self.unmoved_model = True, self.unmoved_model or frames.users_line()
+        # What comes only of a model that was never moved is on the device no more than that.
+        is_own = is_given or bool(tagged) or bool(CALL.on_device)
+        if not inputs:
+            is_own = is_own or any(map(self.was_given, _owners(CALL.args)))
         if CALL.on_device is not None:
-            return CALL.on_device
-        if not inputs:  # Such as a buffer that a function or its derivative makes for itself.
-            return self.would_run_there(tensors_in(CALL.args))
+            return CALL.on_device, is_own
+        if not uses and not tensors_in(args):  # Such as a buffer that a function makes for itself.
+            return self.would_run_there(tensors_in(CALL.args)), is_own
         if operator.name in _CROSSING:
-            return on_device and operator.name != "_pack_padded_sequence"
+            return on_device and operator.name != "_pack_padded_sequence", is_own
         if on_device and not operator.is_view:
-            indices = tensors_in(args[1:2]) if operator.name in _INDEXING else ()
-            for tensor, parts in zip(inputs, memory, strict=True):
-                # A number on the host can go into any operator.
-                is_number = not tensor.dim() and not tensor.requires_grad
-                if not is_number and not any(tensor is index for index in indices):
-                    for owner, size in parts:
-                        if is_given and size and not self.has(owner):
-                            self.mixed = self.mixed or frames.users_line()
-                            # Only a target, say, was moved. The rest of the model follows it.
-                            is_output = tensor.requires_grad and not tensor.is_leaf
-                            self.assumes_the_model |= is_output and not self._has_own_weights
-                        self._enter(owner, size, size, True)
-        return on_device
+            self._bring_along(operator, args, inputs, is_given)
+        return on_device, is_own
 
-    def _uses_unmoved_weight(self, operator: _Operator, tensor: Tensor, owner: object) -> bool:
-        if not self.assumes_the_model:
-            return False
-        if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
+    def _bring_along(
+        self, operator: Operator, args: Any, inputs: list[Use], is_given: bool
+    ) -> None:
+        """The inputs of an operator on the device have to be there."""
+        indices = tensors_in(args[1:2]) if operator.name in _INDEXING else ()
+        for tensor, storage in inputs:
+            # A number on the host can go into any operator.
+            is_number = not tensor.dim() and not tensor.requires_grad
+            if storage.counted_bytes >= 0 or is_number or any(tensor is i for i in indices):
+                continue
+            if is_given and storage.size_bytes:
+                self.mixed = self.mixed or frames.users_line()
+                # Only a target, say, was moved. The rest of the model follows it.
+                is_output = tensor.requires_grad and not tensor.is_leaf
+                self.assumes_the_model |= is_output and not self._has_own_weights
+            self._enter(storage, True)
+
+    def _uses_unmoved_weight(self, operator: Operator, tensor: Tensor, owner: object) -> bool:
+        if type(tensor) is Parameter or (tensor.requires_grad and tensor.is_leaf):
             self._weights[id(owner)] = owner
         if operator.is_view or id(owner) not in self._weights:
             return False
         is_training = tensor.requires_grad and torch.is_grad_enabled()
         return is_training or operator.name in _LAYERS or autocast.is_casting()
 
-    def _plan(
-        self, operator: _Operator, args: Any, kwargs: Any, inputs: list[Tensor], results: Any
-    ) -> kernels.Plan:
-        if any(map(_is_unusual, inputs)):
-            return kernels.Plan(not_derived=_UNUSUAL)
-        if operator.rule is None:
-            return _NO_PLAN
-        given = by_name(operator.func, args, kwargs) if operator.name else {}
-        return operator.rule(given, results, self.card)
-
     def _carry_out(
-        self, plan: kernels.Plan, operator: _Operator, results: Any, inputs: list[list[Owned]]
+        self, plan: kernels.Plan, new: list[Request], needs_lt: bool, at: tuple[str, int, bool]
     ) -> None:
+        """Makes an operator's requests. `at` is its phase, its stream and `STREAM.is_main`."""
+        self._phase, self._stream, is_main = at
+        scratch = list(map(self._allocate, plan.before))
+        for storage, size in reversed(new) if plan.last_result_first else new:
+            old, storage.block = storage.block, self._allocate(size, storage)
+            if old is not None:
+                self._free(old)
         if plan.not_derived:
             self.not_derived.add(plan.not_derived)
-        scratch = [self._allocate(size) for size in plan.before]
-        taken = {id(owner) for parts in inputs for owner, _ in parts}
-        in_backward = torch._C._current_graph_task_id() != -1
-        # What comes only of a model that was never moved is on the device no more than that.
-        owners = [owner for parts in inputs for owner, _ in parts]
-        is_given = CALL.on_device or any(map(self.was_given, owners or _owners(CALL.args)))
-        source = None
-        if in_backward and operator.name in IN_PLACE_IN_BACKWARD and len(inputs[0]) == 1:
-            source = self._entries.get(id(inputs[0][0][0]))
-        for position, value in list(enumerate(results))[:: -1 if plan.last_result_first else 1]:
-            for owner, size in (m for tensor in tensors_in((value,)) for m in memory_of(tensor)):
-                is_new = id(owner) not in taken
-                if is_new and source is not None and source.size_bytes == size:
-                    self._undecided = self._enter(owner, size, 0, not is_given), source
-                elif is_new or id(owner) in self._entries:
-                    self._enter(owner, size, plan.sizes.get(position, size), not is_given)
-        scratch += [self._allocate(size) for size in plan.after]
+        scratch += map(self._allocate, plan.after)
         if (workspace := plan.cudnn_workspace) is not None:
             self.most_bytes = max(self.most_bytes, self.allocator.allocated + workspace.most_bytes)
             with patched(self, "least_bytes", self.least_bytes):
                 scratch.append(self._allocate(workspace.likely_bytes))
         if plan.uses_cublas:
-            self._need_workspace("cuBLAS", self._workspace_bytes)
-        for block in reversed(scratch):
-            self._free(block)
+            self._need_workspace("cuBLAS", self._workspace_bytes, is_main)
+        while scratch:
+            self._free(scratch.pop())
+        if needs_lt:
+            self._need_workspace("cuBLASLt", _LT_WORKSPACE_BYTES, is_main)
 
-    def _need_workspace(self, library: str, size: int) -> None:
+    def _need_workspace(self, library: str, size: int, is_main: bool) -> None:
         """One for each thread and stream. On a GPU, backward has a thread of its own."""
-        is_main = threading.current_thread() is threading.main_thread()
-        in_backward = torch._C._current_graph_task_id() != -1
-        key = (
-            library,
-            "backward" if in_backward else "main" if is_main else "other",
-            STREAM.number,
-        )
+        key = library, None if self._phase == "backward" else is_main, self._stream
         if key not in self._workspaces and (block := self._allocate(size)):
             self._workspaces[key] = block
 
-    def _enter(self, owner: object, size: int, on_cuda: int, is_inferred: bool) -> _Entry:
-        entry = self._entries.get(id(owner))
-        if entry is None:
-            entry = self._entries[id(owner)] = _Entry(owner, self._release)
-            entry.key, entry.size_bytes, entry.is_inferred = id(owner), size, is_inferred
-            entry.block = self._allocate(on_cuda, owner)
-        elif entry.size_bytes != size:
-            old, entry.block, entry.size_bytes = entry.block, self._allocate(on_cuda, owner), size
-            self._free(old)
-        return entry
+    def _enter(self, storage: Storage, is_inferred: bool) -> None:
+        """Counts a storage that is new on the device, or has been resized."""
+        if storage.counted_bytes != storage.size_bytes:
+            if storage.counted_bytes < 0:
+                storage.is_inferred = is_inferred
+            storage.counted_bytes, at = (
+                storage.size_bytes,
+                (self.origins.phase(), STREAM.number, True),
+            )
+            requests = [(storage, storage.size_bytes)]
+            self.backlog.append((self._carry_out, (NO_PLAN, requests, False, at)))
 
-    def _release(self, entry: Any) -> None:
-        if self._entries.pop(entry.key, None) is not None:
-            self._freed.append(entry)
-            self._census.garbage.note_death(entry.block.size if entry.block else 0)
-
-    def _allocate(self, size: int, owner: object = None) -> Block | None:
+    def _allocate(self, size: int, storage: Storage | None = None) -> Block | None:
         if not size:
             return None
-        block = self.allocator.allocate(size, STREAM.number)
-        self.least_bytes = max(self.least_bytes, self.allocator.allocated)
-        self._census.enter(block, block.size, owner)
-        self._census.mark_peak()
+        block = self.allocator.allocate(size, self._stream)
+        if self.allocator.allocated > self.least_bytes:
+            self.least_bytes = self.allocator.allocated
+        self.ledger.enter(block, block.size, storage)
+        self.ledger.mark_peak(self._phase)
         return block
 
     def _free(self, block: Block | None) -> None:
         if block is not None:
-            self._census.leave(block)
+            self.ledger.leave(block)
             self.allocator.free(block)
 
 
-def _adds_a_bias(operator: _Operator, args: Any) -> bool:
+def _as_planned(
+    plan: kernels.Plan, new: list[Request], results: Any, outputs: list[Use]
+) -> list[Request]:
+    sizes = {id(t): n for i, n in plan.sizes.items() for t in tensors_in(results[i : i + 1])}
+    by_storage = {storage.key: sizes[id(t)] for t, storage in outputs if id(t) in sizes}
+    return [(storage, by_storage.get(storage.key, size)) for storage, size in new]
+
+
+def _adds_a_bias(operator: Operator, args: Any) -> bool:
     """Such a product goes to cuBLASLt."""
     is_product = operator.name in ("addmm", "_addmm_activation")
     return is_product and args[0].dim() == 1 and min(args[2].shape) > 1
@@ -373,6 +423,10 @@ def _owners(args: Any) -> list[Any]:
     return [owner for tensor in tensors_in(args) for owner, _ in memory_of(tensor)]
 
 
-def _is_unusual(tensor: Tensor) -> bool:
-    has_own_operators = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return has_own_operators or tensor.layout is not torch.strided or tensor.is_nested
+def _has_unusual(values: Iterable[Any]) -> bool:
+    return any(
+        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        for tensor in tensors_in(values)
+    )

@@ -1,15 +1,13 @@
 """The environment variables with which users tune CUDA's allocator and cuBLAS."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.errors import SettingError
-from pytest_gpubudget.units import MIB
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.model.errors import SettingError
+from pytest_gpubudget.model.units import MIB
 
 #: The first that is set counts.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

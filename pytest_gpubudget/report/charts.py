@@ -1,7 +1,5 @@
 """The geometry of the pages' charts. The templates draw it as SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,21 +1,19 @@
 """Comparisons, and the figures of `--gpu-budget-level=detailed`, as tables and sentences."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_gpubudget.diagnose.advice import amount
+from pytest_gpubudget.model.units import MIB, counted, format_duration, format_size
 from pytest_gpubudget.report import ranks
-from pytest_gpubudget.report.prediction import card_of
+from pytest_gpubudget.report.causes import amount
+from pytest_gpubudget.report.figures import card_of
 from pytest_gpubudget.report.summary import Json, label_of
-from pytest_gpubudget.units import MIB, counted, format_duration, format_size
 
 _LAYERS_SHOWN = 8
 
 
-class Block(NamedTuple):
-    """The first column of its table is the user's text."""
+class Section(NamedTuple):
+    """A table with its sentences. The first column is the user's text."""
 
     label: str
     sentences: list[str]
@@ -23,7 +21,7 @@ class Block(NamedTuple):
     rows: list[list[str]]
 
 
-def blocks(document: Json) -> Iterator[Block]:
+def blocks(document: Json) -> Iterator[Section]:
     for test in document["tests"]:
         for comparison in test.get("comparisons", ()):
             yield comparison_block(test, comparison)
@@ -31,17 +29,17 @@ def blocks(document: Json) -> Iterator[Block]:
             label = label_of(test, measurement["name"])
             if (table := ranks.table(measurement))[1]:
                 advice = _advice(measurement, on_ranks=True)
-                yield Block(label, [*ranks.sentences(measurement), *advice], *table)
+                yield Section(label, [*ranks.sentences(measurement), *advice], *table)
             if not test["is_detailed"]:
                 continue
             headers = layer_headers(measurement)
             has_failed, rows = test["outcome"] == "failed", list(layers(measurement))
             # A failure has said the rest itself.
             if rows or not has_failed:
-                yield Block(label, list(_sentences(measurement, has_failed)), headers, rows)
+                yield Section(label, list(_sentences(measurement, has_failed)), headers, rows)
 
 
-def comparison_block(test: Json, comparison: Json) -> Block:
+def comparison_block(test: Json, comparison: Json) -> Section:
     def ratio(value: float | None, interval: list[float] | None = None) -> str:
         ends = f" ({interval[0]:.2f}–{interval[1]:.2f})" if interval else ""
         return "-" if value is None else f"×{value:.2f}{ends}"
@@ -65,7 +63,7 @@ def comparison_block(test: Json, comparison: Json) -> Block:
     card = card_of(test["measurements"][0])
     peak = f"peak, predicted for {card}" if card else "peak"
     headers = ("variant", "step time", peak, "speed", "memory", "efficiency")
-    return Block(test["nodeid"], [f"Against {comparison['baseline']}: {best}"], headers, rows)
+    return Section(test["nodeid"], [f"Against {comparison['baseline']}: {best}"], headers, rows)
 
 
 def _sentences(measurement: Json, has_failed: bool) -> Iterator[str]:

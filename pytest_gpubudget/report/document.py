@@ -1,7 +1,5 @@
 """The JSON report, from which every other output is rendered. docs/reports.md lists its keys."""
 
-from __future__ import annotations
-
 import json
 import math
 import numbers
@@ -11,12 +9,15 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
-from pytest_gpubudget.baselines.format import encode_entry
-from pytest_gpubudget.comparison import Comparison
-from pytest_gpubudget.diagnose import advice, patterns, steps, time
-from pytest_gpubudget.gate.common import Judgement
-from pytest_gpubudget.model import Measurement
-from pytest_gpubudget.settings import Settings
+from msgspec import to_builtins
+
+from pytest_gpubudget.diagnose import advice, steps, time
+from pytest_gpubudget.gate.trial import Judgement
+from pytest_gpubudget.model.checks import Against, Check
+from pytest_gpubudget.model.comparison import Comparison
+from pytest_gpubudget.model.measurement import Measurement
+from pytest_gpubudget.model.settings import Settings
+from pytest_gpubudget.report.sentences import message, sentence
 
 SCHEMA = 1
 
@@ -36,7 +37,7 @@ def build_record(
     is_detailed: bool,
 ) -> dict[str, Any]:
     """All that is known of one test, as plain builtins."""
-    measurements = judgement.measurements
+    measurements, against = judgement.measurements, judgement.against
     record: dict[str, Any] = _plain(
         {
             "metric": settings.metric,
@@ -44,17 +45,22 @@ def build_record(
             "settings": _fields(replace(settings, gpu=None)),
             "training_time_s": sum(measurement.total_s for measurement in measurements),
             "measurements": [describe(m, environment, is_detailed) for m in measurements],
-            "checks": [_fields(check) for check in judgement.checks],
-            "not_checked": judgement.not_checked,
-            "warnings": judgement.warnings,
+            "checks": [worded(check, against) for check in judgement.checks],
+            "not_checked": [sentence(each, against) for each in judgement.not_checked],
+            "warnings": [sentence(each, against) for each in judgement.warnings],
             "comparisons": [_comparison(comparison) for comparison in comparisons],
             "is_detailed": is_detailed,
             "environment": environment,
-            "baselines": {kind: encode_entry(e) for kind, e in judgement.baselines.items()},
+            "baselines": to_builtins(judgement.baselines),
         },
         _OWN_DEPTH,
     )
     return record | {"extra_info": _plain(extra_info)}
+
+
+def worded(check: Check, against: Against) -> dict[str, Any]:
+    own = {"message": message(check, against), "reason": check.finding.reason, "line": check.line}
+    return {k: v for k, v in vars(check).items() if k not in ("finding", "notes")} | own
 
 
 def describe(
@@ -73,7 +79,7 @@ def describe(
     findings = {
         "statistics": steps.statistics_of(measurement),
         "convergence": steps.convergence_of(measurement.losses),
-        "pattern": patterns.of(measurement),
+        "pattern": steps.pattern_of(measurement),
         "advice": advice.of(measurement),
     }
     slow = time.bottlenecks(profile) if is_detailed and profile else []

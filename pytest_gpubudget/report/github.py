@@ -1,13 +1,11 @@
 """The job summary and the annotations of GitHub Actions, within its limits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
-from pytest_gpubudget.report import markdown
+from pytest_gpubudget.model.units import counted
+from pytest_gpubudget.report.formats import markdown
 from pytest_gpubudget.report.summary import Json, failures_first
 from pytest_gpubudget.report.text import one_line
-from pytest_gpubudget.units import counted
 
 #: GitHub drops a larger summary whole, shows ten annotations of each level, and cuts long ones.
 SUMMARY_BYTES = 2**20

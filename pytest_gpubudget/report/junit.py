@@ -1,13 +1,11 @@
 """The properties of a test in JUnit XML."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
+from pytest_gpubudget.model.units import MIB
 from pytest_gpubudget.report import figures
-from pytest_gpubudget.report.prediction import Json
+from pytest_gpubudget.report.figures import Json
 from pytest_gpubudget.report.text import one_line
-from pytest_gpubudget.units import MIB
 
 _PREFIX = "gpubudget."
 

@@ -1,7 +1,5 @@
 """The templates of the HTML pages. All that goes into one is escaped."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

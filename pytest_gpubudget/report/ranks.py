@@ -1,19 +1,21 @@
 """What the reports say about several ranks, or several cards in one process."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
-from pytest_gpubudget.report.figures import kind_of
-from pytest_gpubudget.report.prediction import Json
-from pytest_gpubudget.units import counted, format_duration, format_size
+from pytest_gpubudget.model.units import counted, format_duration, format_size
+from pytest_gpubudget.report.figures import Json, kind_of
+from pytest_gpubudget.report.summary import size_or_dash
 
 
 def table(measurement: Json) -> tuple[tuple[str, ...], list[list[str]]]:
     peak = f"peak, {kind_of(measurement)}"
     if not (found := measurement["distributed"]):
         rows = [
-            [name, _size(peaks["peak_allocated_bytes"]), _size(peaks["peak_reserved_bytes"])]
+            [
+                name,
+                size_or_dash(peaks["peak_allocated_bytes"]),
+                size_or_dash(peaks["peak_reserved_bytes"]),
+            ]
             for name, peaks in measurement["memory"]["devices"].items()
         ]
         return ("GPU", peak, "reserved"), rows
@@ -24,15 +26,11 @@ def table(measurement: Json) -> tuple[tuple[str, ...], list[list[str]]]:
 def _row(rank: Json) -> list[str]:
     talk = rank["communication"]
     return [
-        *(str(rank["rank"]), rank["device"], _size(rank["peak_allocated_bytes"])),
+        *(str(rank["rank"]), rank["device"], size_or_dash(rank["peak_allocated_bytes"])),
         "-" if rank["step_s"] is None else format_duration(rank["step_s"]),
         f"{format_duration(talk['seconds'])} ({talk['share']:.0%})" if talk else "-",
-        _size(talk and talk["bytes_sent"]),
+        size_or_dash(talk and talk["bytes_sent"]),
     ]
-
-
-def _size(size_bytes: int | None) -> str:
-    return "-" if size_bytes is None else format_size(size_bytes)
 
 
 def sentences(measurement: Json) -> Iterator[str]:

@@ -1,17 +1,14 @@
 """The table and the sentences that the terminal and the Markdown report share, as plain text."""
 
-from __future__ import annotations
-
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from pytest_gpubudget.report import prediction
+from pytest_gpubudget.model.units import counted, format_change, format_duration, format_size
+from pytest_gpubudget.report import figures
 from pytest_gpubudget.report.document import peak_of
+from pytest_gpubudget.report.figures import Json as Json
 from pytest_gpubudget.report.text import skipped_for_gpu_line
-from pytest_gpubudget.units import counted, format_change, format_duration, format_size
-
-Json = Mapping[str, Any]
 
 HEADERS = ("test", "peak", "budget", "baseline", "change", "step time", "verdict")
 ALIGNMENT = ("left", "right", "right", "right", "right", "right", "left")
@@ -21,7 +18,7 @@ _WORST_FIRST = ("fail", "inconclusive", "no-baseline", "improved", "pass")
 
 
 def rows(document: Json) -> Iterator[list[str]]:
-    is_mixed = len(prediction.cards_in(document)) > 1
+    is_mixed = len(figures.cards_in(document)) > 1
     for test in document["tests"]:
         for measurement in test["measurements"]:
             yield _row(test, measurement, is_mixed)
@@ -36,6 +33,15 @@ def step_s_of(measurement: Json, time: Json) -> float:
     return float((not is_narrowed and time.get("value")) or (measurement["step_ms"] or 0) / 1e3)
 
 
+def _shows_tracking(test: Json, measurement: Json) -> bool:
+    """Whether the step time that the table shows was taken under tracking."""
+    own = (c for c in test["checks"][::-1] if c["measurement"] in (None, measurement["name"]))
+    time: Json = next((check for check in own if check["kind"] == "time"), {})
+    return bool(measurement["step_includes_tracking"]) and math.isclose(
+        step_s_of(measurement, time), measurement["step_ms"] / 1e3
+    )
+
+
 def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
     checks = [c for c in test["checks"] if c["measurement"] in (None, measurement["name"])]
     by_kind = {check["kind"]: check for check in checks}
@@ -44,21 +50,18 @@ def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
 
     step = _NOTHING
     if measurement["step_ms"] is not None:
-        own_s = measurement["step_ms"] / 1e3
-        step_s = step_s_of(measurement, time)
-        step = format_duration(step_s)
-        if measurement["step_includes_tracking"] and abs(step_s / own_s - 1) < 1e-9:
-            step += "*"
+        step = format_duration(step_s_of(measurement, time))
+        step += "*" * _shows_tracking(test, measurement)
         if time.get("reference"):
             step += f" ({_change(time)})"
-    figure = _size(peak) + ("" if metric == "allocated" else f" {metric}")
-    if names_card and peak and (card := prediction.card_of(measurement)):
+    figure = size_or_dash(peak) + ("" if metric == "allocated" else f" {metric}")
+    if names_card and peak and (card := figures.card_of(measurement)):
         figure += f" predicted for {card}"
     return [
         label_of(test, measurement["name"]),
         figure,
-        _size(test["budget_bytes"]),
-        _size(memory.get("reference")),
+        size_or_dash(test["budget_bytes"]),
+        size_or_dash(memory.get("reference")),
         _change(memory),
         step,
         verdict_of(test, checks),
@@ -76,7 +79,7 @@ def failures_first(tests: Iterable[Json]) -> list[Json]:
 
 def ran_to_its_end(test: Json) -> bool:
     """A test that raised has only the figures of its first steps, and no checks of them."""
-    is_judged = any(c["measurement"] or "out of memory" not in c["message"] for c in test["checks"])
+    is_judged = any(c["measurement"] or c["kind"] != "budget" for c in test["checks"])
     return bool(test["measurements"]) and (is_judged or test["outcome"] in ("passed", "xpassed"))
 
 
@@ -89,7 +92,7 @@ def label_of(test: Json, name: str | None) -> str:
     return str(test["nodeid"]) + ("" if name in (None, "default") else f" [{name}]")
 
 
-def _size(size_bytes: float | None) -> str:
+def size_or_dash(size_bytes: float | None) -> str:
     return _NOTHING if size_bytes is None else format_size(size_bytes)
 
 
@@ -119,7 +122,7 @@ def device_line(document: Json) -> str | None:
         return None
     is_measured = environment["source"] == "measured"
     name = environment["gpu"] if is_measured else environment["cpu"]
-    cards = prediction.cards_in(document) if "tests" in document else []
+    cards = figures.cards_in(document) if "tests" in document else []
     predicted = " and ".join(card for card in cards if card)
     figure = "measured GPU memory" if is_measured else "CPU tensor bytes, not GPU memory"
     if predicted and None not in cards:
@@ -138,7 +141,7 @@ def headroom_lines(document: Json) -> Iterator[str]:
     environment = document["environment"]
     card = environment.get("gpu") if environment.get("source") == "predicted" else None
     by_test = (
-        [peak_of(test, m)[0] or 0 for m in test["measurements"] if prediction.card_of(m) == card]
+        [peak_of(test, m)[0] or 0 for m in test["measurements"] if figures.card_of(m) == card]
         for test in document["tests"]
     )
     capacity = environment.get("gpu_memory_bytes") or environment.get("host_memory_bytes")
@@ -152,15 +155,22 @@ def headroom_lines(document: Json) -> Iterator[str]:
         if len(peaks) > 1:
             total = format_size(sum(peaks))
             yield f"Suite total: {total}{label}, a sum of peaks that are never held together"
-    yield from prediction.lines(document)
+    yield from figures.prediction_lines(document)
 
 
-def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str]]:
+def _without_repeats(checks: Iterable[Json]) -> Iterable[Json]:
+    """One cause may have stopped the checks of several kinds."""
+    return {(c["measurement"], c["reason"] or id(c), c["value"]): c for c in checks}.values()
+
+
+def remarks(
+    document: Json, everything: bool = False, failures: bool = True
+) -> Iterator[tuple[str, str]]:
     """A test's label and a message, for all that the table cannot say."""
     for test in document["tests"]:
         passed = test["outcome"] in ("passed", "xpassed")
         updates: dict[str, list[str]] = {}
-        for check in {(c["measurement"], c["message"]): c for c in test["checks"]}.values():
+        for check in _without_repeats(test["checks"]):
             label = label_of(test, check["measurement"])
             verdict, message = check["verdict"], check["message"].partition("\n")[0]
             if (
@@ -172,6 +182,8 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
                     updates.setdefault(label, []).append(message)
             elif verdict == "inconclusive":
                 yield label, f"inconclusive: {message}"
+            elif verdict == "fail" and not failures:
+                continue
             elif (
                 everything
                 or verdict in ("fail", "improved")
@@ -189,7 +201,7 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
         for measurement in test["measurements"]:
             label = label_of(test, measurement["name"])
             if (size := measurement.get("largest_batch")) is not None:
-                card = prediction.card_of(measurement)
+                card = figures.card_of(measurement)
                 yield label, f"largest batch: {size}" + (f", predicted for {card}" if card else "")
             if step := (measurement.get("convergence") or {}).get("first_not_finite_step"):
                 yield (
@@ -197,7 +209,7 @@ def remarks(document: Json, everything: bool = False) -> Iterator[tuple[str, str
                     f"warning: the loss was {measurement['losses'][step - 1]} in step {step}",
                 )
             must_fit = (test["settings"] or {}).get("must_fit")  # Then a check says it.
-            if not must_fit and (misfit := prediction.misfit(measurement)):
+            if not must_fit and (misfit := figures.misfit(measurement)):
                 yield label, f"warning: {misfit}"
         yield from ((test["nodeid"], f"warning: {warning}") for warning in test["warnings"])
 
@@ -223,5 +235,5 @@ def count_lines(document: Json) -> Iterator[str]:
         yield f"{counted(count, 'test')}: {reason[0].lower()}{reason[1:]}."
     if skipped := summary.get("skipped_for_gpu"):
         yield skipped_for_gpu_line(skipped)
-    if any("*" in row[HEADERS.index("step time")] for row in rows(document)):
+    if any(_shows_tracking(test, m) for test in tests for m in test["measurements"]):
         yield "* includes the cost of tracking memory."

@@ -1,7 +1,5 @@
 """The summary at the end of a pytest run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tabulate import tabulate

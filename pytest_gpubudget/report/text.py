@@ -1,7 +1,5 @@
 """Small pieces of text. Cheap to import, as a run that measures nothing uses them too."""
 
-from __future__ import annotations
-
 
 def one_line(text: str) -> str:
     """Users' text with its line breaks and control characters spelled out."""

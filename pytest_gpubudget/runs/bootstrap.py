@@ -4,8 +4,6 @@ standard library, as even this package must not be imported before pytest is.
 On the other side of --gpu-budget-against, it makes imports find the revision's code.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -19,7 +17,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 class RevisionFinder:
-    """Asks the other finders, and moves any answer in the work tree over to the checkout.
+    """Makes imports find the revision: it moves the other finders' answers over to the checkout.
 
     That covers sys.path, .pth files and the import hooks of editable installs alike.
     """

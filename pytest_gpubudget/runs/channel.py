@@ -1,18 +1,17 @@
 """Messages over the pipes between pytest and a worker that it started."""
 
-from __future__ import annotations
-
 import pickle
 import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+from pytest_gpubudget.model.errors import RunError
 
 #: Tells a pytest process that it is a worker: JSON with its folder and its pipes.
 WORKER_VARIABLE = "GPUBUDGET_WORKER"
-#: In a fresh run, the process id of the pytest that asked for it.
-SESSION_VARIABLE = "GPUBUDGET_SESSION_PID"
 #: From a run: "I am waiting for my turn". To a run: "it is your turn".
 TURN = "turn"
 
@@ -24,7 +23,7 @@ class Echo(NamedTuple):
 
 
 class Channel:
-    """Reads in a thread, which gives time-outs on every system and sees the other end die."""
+    """Sends and receives objects. A thread reads, for time-outs and to see the other end die."""
 
     def __init__(
         self,
@@ -73,3 +72,35 @@ class Channel:
         with suppress(OSError):
             self._outgoing.close()
         self.reader.join(timeout=1)
+
+
+class Connection:
+    """pytest's end of a channel, on which a hang or a death is a RunError."""
+
+    def __init__(self, channel: Channel, log: Path) -> None:
+        self._channel = channel
+        self._log = log
+
+    def ask(self, request: object, timeout_s: float) -> Any:
+        self.send(request)
+        return self.receive(timeout_s)
+
+    def send(self, request: object) -> None:
+        with suppress(OSError):  # The process has ended, which `receive` explains.
+            self._channel.send(request)
+
+    def receive(self, timeout_s: float) -> Any:
+        try:
+            return self._channel.receive(timeout_s)
+        except TimeoutError:
+            raise RunError(
+                f"a fresh process hung, and was stopped after {timeout_s:.0f} s "
+                "(--gpu-budget-timeout sets the limit)"
+            ) from None
+        except EOFError:
+            lines = self._log.read_text(errors="replace").strip().splitlines()
+            said = f", saying: {' '.join(lines[-3:])[-300:]}" if lines else ""
+            raise RunError.kind_for(said)(f"a fresh process ended early{said}") from None
+
+    def close(self) -> None:
+        self._channel.close()

@@ -1,7 +1,5 @@
 """The pytest-xdist workers of one machine, which share the project's files."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +8,7 @@ from pathlib import Path
 
 
 class Company:
-    """By record locks, which a process's forks do not inherit and its death gives up."""
+    """Lets workers wait for each other, by record locks, which a death frees and no fork has."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -20,9 +20,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_gpubudget import after_import
-from pytest_gpubudget.files import locked
-from pytest_gpubudget.patching import patched
+from pytest_gpubudget.system import after_import
+from pytest_gpubudget.system.files import locked
+from pytest_gpubudget.system.patching import patched
 
 #: Tells the processes that a run starts of its journal.
 VARIABLE = "GPUBUDGET_JOURNAL"
@@ -276,12 +276,13 @@ def _install_hook() -> None:
 
 def _follow_saving(stack: ExitStack) -> None:
     """torch.save writes from C++."""
-    serialization = sys.modules["torch.serialization"]
-    open_writer = serialization._open_zipfile_writer
+    from pytest_gpubudget.tracking import internals
+
+    open_writer = internals.find("open_zipfile_writer")
 
     def open_and_tell(target: object) -> object:
         if isinstance(target, str | os.PathLike):
             _hear("open", (target,))
         return open_writer(target)
 
-    stack.enter_context(patched(serialization, "_open_zipfile_writer", open_and_tell))
+    stack.enter_context(internals.replaced("open_zipfile_writer", open_and_tell))

@@ -1,24 +1,23 @@
-"""New pytest processes that make fresh runs, started when the first is needed."""
+"""New pytest processes that make fresh runs, of the work tree or of a revision."""
 
 from __future__ import annotations
 
 import json
 import os
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_gpubudget.errors import RunError
-from pytest_gpubudget.runs.channel import SESSION_VARIABLE, WORKER_VARIABLE, Channel
-from pytest_gpubudget.runs.forking import kill_descendants
-from pytest_gpubudget.runs.line import Line
+from pytest_gpubudget.model.errors import RunError, SettingError, ShutOut
+from pytest_gpubudget.runs.channel import WORKER_VARIABLE, Channel, Connection
+from pytest_gpubudget.system import git
+from pytest_gpubudget.system.processes import Supervised
+from pytest_gpubudget.system.roles import SESSION_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,17 @@ class Pool:
         #: Whether the GPU has refused its workers a context.
         self.is_shut_out = False
         self._launch = launch
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, WorkerProcess] = {}
         self._forks = True
         #: By test, the index of its latest run.
         self._served: dict[str, int] = {}
-        self._cannot_start: str | None = None
+        self._cannot_start: RunError | None = None
 
     @contextmanager
-    def worker(self, test: str, index: int) -> Iterator[Worker]:
+    def worker(self, test: str, index: int) -> Iterator[WorkerProcess]:
         """A test's runs with different `index` share no process. An exception kills the worker."""
         if self._cannot_start is not None:
-            raise RunError(self._cannot_start)
+            raise self._cannot_start.with_traceback(None)
         on_gpu = self._launch.device != "cpu"
         if on_gpu and not self._forks and self._served.get(test, index) != index:
             self.close()
@@ -81,23 +80,25 @@ class Pool:
 
     def _start(self, slot: int) -> None:
         try:
-            self._workers[slot] = Worker(self._launch)
+            self._workers[slot] = WorkerProcess(self._launch)
             self._forks = self._workers[slot].ask(
                 self._launch.may_fork, self._launch.start_timeout_s
             )
         except (RunError, OSError) as error:
-            self._cannot_start = f"pytest could not be started: {error}"
-            raise RunError(self._cannot_start) from None
+            kind = ShutOut if isinstance(error, ShutOut) else RunError
+            self._cannot_start = kind(f"pytest could not be started: {error}")
+            raise self._cannot_start from None
 
     def close(self) -> None:
         while self._workers:
             self._workers.popitem()[1].kill()
 
 
-class Worker(Line):
+class WorkerProcess(Connection):
+    """A new pytest, started as the session was."""
+
     def __init__(self, launch: Launch) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="gpubudget-"))
-        self._log = self._folder / "log"
+        self._child = child = Supervised()
         plan = {
             "args": launch.args,
             "path": launch.path,
@@ -105,35 +106,92 @@ class Worker(Line):
             "modules": [str(module) for module in launch.modules],
             "revision": launch.revision,
         }
-        (self._folder / "plan.json").write_text(json.dumps(plan))
+        (child.folder / "plan.json").write_text(json.dumps(plan))
         environ = {
             # The layout of dicts and sets changes a step's speed by a few percent.
             "PYTHONHASHSEED": "0",
             # Lets torch.cuda.is_available() answer without spoiling later forks.
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
             **launch.environ,
-            WORKER_VARIABLE: json.dumps({"folder": str(self._folder)}),
+            WORKER_VARIABLE: json.dumps({"folder": str(child.folder)}),
             SESSION_VARIABLE: str(os.getpid()),
         }
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, str(Path(__file__).with_name("bootstrap.py"))],
-                cwd=launch.directory,
-                env=environ,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                start_new_session=True,
+        with child.log.open("wb") as log:
+            bootstrap = str(Path(__file__).with_name("bootstrap.py"))
+            process = child.start(
+                bootstrap, cwd=launch.directory, env=environ, stdout=subprocess.PIPE, stderr=log
             )
-        assert self._process.stdout is not None and self._process.stdin is not None
-        super().__init__(Channel(self._process.stdout, self._process.stdin), self._log)
+        assert process.stdout is not None and process.stdin is not None
+        super().__init__(Channel(process.stdout, process.stdin), child.log)
 
     def kill(self) -> None:
-        kill_descendants(self._process.pid)
-        if hasattr(os, "killpg"):  # Reaches the processes whose parent has already gone.
-            with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.wait()
+        self._child.close()
         self.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class Sides:
+    def __init__(self, launch: Launch, revision: git.Revision | None) -> None:
+        self._launch = launch
+        self._launches = {False: launch}
+        self._revision = revision
+        self._pools: dict[bool, Pool] = {}
+        self._folder: Path | None = None
+
+    def pool(self, of_revision: bool) -> Pool:
+        if of_revision not in self._pools:
+            self._pools[of_revision] = Pool(self.launch(of_revision))
+        return self._pools[of_revision]
+
+    def launch(self, of_revision: bool) -> Launch:
+        if of_revision not in self._launches:
+            self._launches[of_revision] = self._check_out()
+        return self._launches[of_revision]
+
+    def _check_out(self) -> Launch:
+        assert self._revision is not None
+        top, launch = self._revision.top, self._launch
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="gpubudget-")).resolve()
+        checkout = self._folder / top.name
+        try:
+            shutil.rmtree(checkout, ignore_errors=True)
+            git.check_out(top, self._revision.commit, checkout)
+            ignored = git.ignored_paths(top)
+        except (SettingError, OSError) as error:
+            raise RunError(f"it could not be checked out: {error}") from None
+
+        def moved(path: Path) -> Path:
+            real = path.resolve()
+            return checkout / real.relative_to(top) if real.is_relative_to(top) else path
+
+        def moved_argument(argument: str) -> str:
+            option, equals, value = (
+                argument.partition("=") if argument[:1] == "-" else ("", "", argument)
+            )
+            path = value.partition("::")[0]
+            # From a directory inside the work tree, a relative path is right as it is.
+            if not path or not (Path(path).is_absolute() or directory == launch.directory):
+                return argument
+            original = launch.directory / path
+            if (counterpart := moved(original)) == original or not os.path.exists(counterpart):
+                return argument
+            return f"{option}{equals}{counterpart}"
+
+        directory, root = moved(launch.directory), moved(launch.root)
+        for folder in (directory, root):
+            folder.mkdir(parents=True, exist_ok=True)
+        return replace(
+            launch,
+            args=[f"--rootdir={root}", *map(moved_argument, launch.args)],
+            directory=directory,
+            root=root,
+            modules=[module for module in map(moved, launch.modules) if module.exists()],
+            revision={"top": str(top), "checkout": str(checkout), "ignored": ignored},
+        )
+
+    def close(self) -> None:
+        try:
+            while self._pools:
+                self._pools.popitem()[1].close()
+        finally:
+            if self._folder is not None:
+                shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,19 +1,16 @@
 """A worker's side: answering requests, each in a process of its own where that is safe."""
 
-from __future__ import annotations
-
 import gc
 import os
-import shutil
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pytest_gpubudget.errors import RunError
-from pytest_gpubudget.runs import forking
+from pytest_gpubudget.model.errors import RunError
 from pytest_gpubudget.runs.channel import TURN, Channel, Echo
 from pytest_gpubudget.runs.journal import Journal
+from pytest_gpubudget.system import processes
 
 _PROBE_TIMEOUT_S = 30
 
@@ -35,17 +32,8 @@ class Server:
         os.read(self._turns, 1)
 
     def _die(self) -> NoReturn:
-        """pytest has gone, perhaps by SIGKILL: undo the runs, and take their processes along."""
-        try:
-            forking.kill_descendants(os.getpid())
-            if journal := Journal.inherited():
-                journal.close()
-            for folder in self._folders:
-                shutil.rmtree(folder, ignore_errors=True)
-        finally:
-            if hasattr(os, "killpg"):
-                os.killpg(0, signal.SIGKILL)
-            os._exit(1)
+        journal = Journal.inherited()
+        processes.end_with_the_parent(self._folders, undo=journal.close if journal else None)
 
     def serve(self, answer: Callable[[Any], object], probe: Callable[[], None]) -> NoReturn:
         """`probe` does a little of all that could hang or fail in a forked process."""
@@ -66,9 +54,9 @@ class Server:
         elif not forks:
             self._channel.send(answer(request))
         else:
-            _, status = forking.in_fork(lambda: self._channel.send(answer(request)))
-            if status != forking.DONE:
-                how = f"signal {-status}" if status < 0 else f"exit status {status}"
+            _, status = processes.in_fork(lambda: self._channel.send(answer(request)))
+            if status != processes.DONE:
+                how = processes.cause_of_death(status)
                 self._channel.send(RunError(f"a fresh process died with {how}"))
 
 
@@ -78,4 +66,6 @@ def _can_fork(probe: Callable[[], None]) -> bool:
         signal.alarm(_PROBE_TIMEOUT_S)
         probe()
 
-    return forking.prepare() and forking.in_fork(probe_with_deadline)[1] == forking.DONE
+    return (
+        processes.prepare_to_fork() and processes.in_fork(probe_with_deadline)[1] == processes.DONE
+    )

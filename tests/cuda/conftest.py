@@ -41,7 +41,8 @@ def gpu(virtual_gpu):
 
 
 QUIET_HOST = """
-from pytest_gpubudget.measure import clock, reference
+from pytest_gpubudget.system import clock
+from pytest_gpubudget.devices import reference
 
 parts = ("python", "dispatch", "products", "memory")
 clock.Scheduler.waits = lambda self: clock.Waits()

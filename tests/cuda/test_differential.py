@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpubudget import cards
+from pytest_gpubudget.model import cards
 
 COUNT = 2
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from pytest_gpubudget.selfcheck import peaks
-from pytest_gpubudget.selfcheck.runner import Runner
+from pytest_gpubudget.cli.selfcheck import peaks
+from pytest_gpubudget.cli.selfcheck.runner import Runner
 
 
 @pytest.fixture

@@ -4,8 +4,6 @@ Each module registers the rules of one family of operators. An operator without 
 its results and no more.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from pytest_gpubudget.predict.kernels import (  # noqa: F401
@@ -14,17 +12,15 @@ from pytest_gpubudget.predict.kernels import (  # noqa: F401
     elementwise,
     images,
     indexing,
-    losses,
     norms,
     products,
-    recurrent,
     reducing,
     sorting,
 )
 from pytest_gpubudget.predict.kernels.checked import CHECKED
-from pytest_gpubudget.predict.kernels.plan import RULES, Plan, Rule
+from pytest_gpubudget.predict.kernels.plan import RULES, SHORTCUTS, Plan, Rule
 
-__all__ = ["COLLECTIVES", "COMPILED", "Plan", "Rule", "rule_for"]
+__all__ = ["COLLECTIVES", "COMPILED", "SHORTCUTS", "Plan", "Rule", "rule_for"]
 
 COLLECTIVES = "NCCL's buffers and streams"
 COMPILED = "torch.compile graphs"

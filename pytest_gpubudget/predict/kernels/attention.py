@@ -1,15 +1,12 @@
 """The fused attention kernels."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
-from typing import Any
 
-from pytest_gpubudget.cards import Card
+from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels.plan import (
     Given,
     Plan,
+    Results,
     copies,
     largest,
     parts,
@@ -17,7 +14,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     rule,
     size,
 )
-from pytest_gpubudget.predict.operators import RELEASE
+from pytest_gpubudget.tracking.internals import RELEASE
 
 WORKSPACES = "cuDNN attention workspaces"
 
@@ -40,7 +37,7 @@ def _splits(blocks: int, key_blocks: int, card: Card) -> int:
 
 
 @rule("_scaled_dot_product_flash_attention")
-def _flash(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _flash(given: Given, results: Results, card: Card) -> Plan:
     """Each part of the keys gives a result in float32."""
     state = {6: 16, 7: 8}  # Of the random numbers.
     if given["dropout_p"]:
@@ -55,7 +52,7 @@ def _flash(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("_scaled_dot_product_efficient_attention")
-def _efficient(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _efficient(given: Given, results: Results, card: Card) -> Plan:
     """A 16-bit result that is too wide for the registers is summed in float32."""
     state = 8 if RELEASE >= (2, 14) and not given["dropout_p"] else 0
     is_summed = results[0].element_size() == 2 and results[0].shape[-1] > 128
@@ -63,7 +60,7 @@ def _efficient(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("_scaled_dot_product_cudnn_attention")
-def _cudnn(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _cudnn(given: Given, results: Results, card: Card) -> Plan:
     return Plan(sizes={6: 8, 7: 8}, not_derived=WORKSPACES)
 
 
@@ -75,7 +72,7 @@ def _for_each_user(given: Given) -> list[int]:
 
 @rule("_scaled_dot_product_flash_attention_backward")
 @rule("_scaled_dot_product_cudnn_attention_backward")
-def _flash_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _flash_backward(given: Given, results: Results, card: Card) -> Plan:
     """The query's gradient is summed in float32."""
     batch, heads, length, width = given["query"].shape
     rows = batch * heads * round_up(length, 128)
@@ -87,7 +84,7 @@ def _flash_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("_scaled_dot_product_efficient_attention_backward")
-def _efficient_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _efficient_backward(given: Given, results: Results, card: Card) -> Plan:
     """The query's gradient is summed in float32 tiles, each with a lock of 16 bytes."""
     query, value = given["query"], given["value"]
     batch, heads, length, width = query.shape

@@ -3,8 +3,6 @@
 The tiles are those for an A100. Another card's change a sort's storage by a few percent of itself.
 """
 
-from __future__ import annotations
-
 from pytest_gpubudget.predict.kernels.plan import parts, round_up
 
 _DIGIT_BITS, _DIGITS = 8, 256

@@ -1,16 +1,11 @@
 """Derivatives that torch works out in another way under a dispatch mode, such as the prediction's.
 
-Those that only give up working in place are in `IN_PLACE_IN_BACKWARD`.
+Those that only give up working in place are known to `works_in_place`.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
-
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.kernels.plan import Given, Plan, Rule, rule
-from pytest_gpubudget.predict.operators import derivative
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.kernels.plan import Given, Plan, Results, Rule, rule
+from pytest_gpubudget.tracking.operators import derivative
 
 _SHARING_AMONG_TIES = ("MaxBackward1", "MinBackward1", "MedianBackward0", "ForeachMaxBackward")
 #: For an operator: the derivatives that use it only on their other way, by the start of their name.
@@ -37,6 +32,6 @@ for _operator in ("add.Scalar", "neg", "where"):
 
 
 @rule("logical_and")
-def _logical_and(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _logical_and(given: Given, results: Results, card: Card) -> Plan:
     """These do it in place, on a temporary that lives as long as the result."""
     return Plan(sizes={0: 0} if (derivative() or "").startswith(_SHARING_AMONG_TIES) else {})

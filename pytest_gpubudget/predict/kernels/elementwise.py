@@ -1,28 +1,25 @@
-"""Operators that work element by element."""
+"""Operators that work element by element, and losses."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.kernels.plan import Given, Plan, rule
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.kernels.plan import Given, Plan, Results, copying, rule, size, wide
+from pytest_gpubudget.predict.kernels.reducing import staging
 
 
 @rule("native_dropout")
-def _dropout(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _dropout(given: Given, results: Results, card: Card) -> Plan:
     return Plan(last_result_first=True)
 
 
 @rule("log_sigmoid_forward")
-def _log_sigmoid(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _log_sigmoid(given: Given, results: Results, card: Card) -> Plan:
     return Plan(sizes={1: 0})
 
 
 @rule("bernoulli")
-def _bernoulli(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _bernoulli(given: Given, results: Results, card: Card) -> Plan:
     """Probabilities are read as float32."""
     chances = given.get("p", given["self"])
     if isinstance(chances, Tensor) and chances.element_size() < 4:
@@ -31,6 +28,32 @@ def _bernoulli(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
-def _normal(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _normal(given: Given, results: Results, card: Card) -> Plan:
     """The forms that initialise weights, with two numbers, have no scratch."""
     return Plan(not_derived="torch.normal of tensors")
+
+
+@rule("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "huber_loss")
+def _loss(given: Given, results: Results, card: Card) -> Plan:
+    """The scalar is written over the element-wise losses, and so keeps their buffer."""
+    if not given["reduction"]:
+        return Plan()
+    shape = torch.broadcast_shapes(given["self"].shape, given["target"].shape)
+    each = torch.empty(shape, dtype=results[0].dtype, device="meta")
+    summing = staging(each, None, wide(each), card)
+    if "delta" in given:  # huber_loss reduces into a tensor of its own.
+        return Plan(before=[size(each)], after=summing)
+    second = each.element_size() if "weight" in given else size(each)
+    return Plan(sizes={0: max(size(each), each.element_size())}, after=[second, *summing])
+
+
+rule("nll_loss_forward", "nll_loss_backward")(copying("self", "target"))
+rule("nll_loss2d_forward")(copying("self", "target"))
+
+
+@rule("multi_margin_loss", "multilabel_margin_loss_forward")
+def _margin(given: Given, results: Results, card: Card) -> Plan:
+    """A loss for each sample, which are then summed."""
+    source = given["self"]
+    is_summed = given["reduction"] and source.dim() == 2
+    return Plan(after=[len(source) * source.element_size()] if is_summed else [])

@@ -1,19 +1,23 @@
 """Convolutions, pooling, upsampling and padding: the copies that bring images into a layout."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
-
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.convolutions import workspace
-from pytest_gpubudget.predict.kernels.plan import Given, Plan, Rule, copies, copying, rule, size
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.kernels.cudnn import workspace
+from pytest_gpubudget.predict.kernels.plan import (
+    Given,
+    Plan,
+    Results,
+    Rule,
+    copies,
+    copying,
+    rule,
+    size,
+)
 
 CONVOLUTIONS = "cuDNN convolution workspaces"
 
 
 @rule("convolution", "_convolution", "convolution_backward")
-def _convolution(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _convolution(given: Given, results: Results, card: Card) -> Plan:
     """cuDNN takes channels first or last."""
     images = [given[name] for name in ("input", "grad_output") if name in given]
     others = (i for i in images if i.dim() < 4 or not i.movedim(1, -1).is_contiguous())
@@ -22,7 +26,7 @@ def _convolution(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("im2col", "col2im")
-def _columns(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _columns(given: Given, results: Results, card: Card) -> Plan:
     """The result begins as large as the input, and is then resized, which never shrinks it."""
     source = given["self"]
     first = [size(source)] if size(results[0]) > size(source) else []

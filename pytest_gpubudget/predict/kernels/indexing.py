@@ -1,19 +1,17 @@
 """Indexing, scattering and embeddings."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from pytest_gpubudget.cards import Card
+from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels import cub
 from pytest_gpubudget.predict.kernels.plan import (
     Given,
     Plan,
+    Results,
     beyond,
     copies,
     copying,
@@ -24,7 +22,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     size,
     wide,
 )
-from pytest_gpubudget.predict.operators import RELEASE
+from pytest_gpubudget.tracking.internals import RELEASE
 
 MASKS = "indexing by a mask"
 DETERMINISTIC = "deterministic scattering"
@@ -48,7 +46,7 @@ def _prepared(indices: list[Tensor]) -> list[int]:
 
 
 @rule("index", "_unsafe_index")
-def _index(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _index(given: Given, results: Results, card: Card) -> Plan:
     indices = _indices(given)
     if any(index.element_size() == 1 for index in indices):
         return Plan(not_derived=MASKS)
@@ -56,7 +54,7 @@ def _index(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("index_put", "_index_put_impl", "_unsafe_index_put")
-def _index_put(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _index_put(given: Given, results: Results, card: Card) -> Plan:
     """To add up what goes to one place, it sorts the offsets of all places."""
     target, values, indices = given["self"], given["values"], _indices(given)
     if any(index.element_size() == 1 for index in indices):
@@ -88,12 +86,12 @@ def _index_put(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("scatter", "scatter_add", "index_add", "index_copy")
-def _scatter(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _scatter(given: Given, results: Results, card: Card) -> Plan:
     return Plan(not_derived=DETERMINISTIC if torch.are_deterministic_algorithms_enabled() else None)
 
 
 @rule("scatter_reduce", "index_reduce")
-def _scatter_mean(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _scatter_mean(given: Given, results: Results, card: Card) -> Plan:
     """A mean scatters ones too, and looks for the counts that stay zero."""
     if given["reduce"] != "mean":
         return _scatter(given, results, card)
@@ -104,14 +102,14 @@ def _scatter_mean(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("masked_scatter")
-def _masked_scatter(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _masked_scatter(given: Given, results: Results, card: Card) -> Plan:
     """A scan of the mask tells where each element comes from."""
     count, mask = results[0].numel(), given["mask"].expand(results[0].shape)
     return Plan(after=[8 * count, *copies(mask), cub.scan(count, 8)] if count else [])
 
 
 @rule("roll")
-def _roll(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _roll(given: Given, results: Results, card: Card) -> Plan:
     """One dimension at a time, of a contiguous input."""
     source = given["self"]
     steps = len(given["dims"]) - 1
@@ -119,7 +117,7 @@ def _roll(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("unfold_backward")
-def _windows_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _windows_backward(given: Given, results: Results, card: Card) -> Plan:
     """Windows that overlap need the position of each element."""
     if given["step"] >= given["size"] or not results[0].dim():
         return Plan()
@@ -167,7 +165,7 @@ def _adds_atomically(segments: int, partial_sums: int, gradient: Tensor, card: C
 
 
 @rule("embedding_dense_backward")
-def _embedding_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _embedding_backward(given: Given, results: Results, card: Card) -> Plan:
     gradient, indices = given["grad_output"], given["indices"]
     if indices.numel() <= 3072 and not given["scale_grad_by_freq"]:
         return Plan(before=copies(indices, gradient))
@@ -178,7 +176,7 @@ _MAXIMUM = 2
 
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
-def _bag(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _bag(given: Given, results: Results, card: Card) -> Plan:
     """It notes the bag of each index and the size of each bag, whatever the mode."""
     each = max(given["indices"].element_size(), given["offsets"].element_size())
     maxima = results[0].numel() * each if given["mode"] == _MAXIMUM else 0
@@ -187,7 +185,7 @@ def _bag(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("_embedding_bag_backward", "_embedding_bag_dense_backward")
-def _bag_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _bag_backward(given: Given, results: Results, card: Card) -> Plan:
     if given.get("sparse"):
         return Plan(not_derived="sparse gradients")
     if given["mode"] == _MAXIMUM or not given["indices"].numel():

@@ -1,31 +1,36 @@
 """Normalisation layers."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.kernels.plan import Given, Plan, copies, parts, rule, size, wide
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.kernels.plan import (
+    Given,
+    Plan,
+    Results,
+    copies,
+    parts,
+    rule,
+    size,
+    wide,
+)
 from pytest_gpubudget.predict.kernels.reducing import staging
-from pytest_gpubudget.predict.operators import RELEASE
-from pytest_gpubudget.predict.reductions import power_of_two
+from pytest_gpubudget.predict.kernels.reduction_buffer import power_of_two
+from pytest_gpubudget.tracking.internals import RELEASE
 
 
 @rule("native_layer_norm", "_fused_rms_norm")
-def _norm(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _norm(given: Given, results: Results, card: Card) -> Plan:
     source = given["input"]
     statistics = {n: results[n].numel() * wide(source) for n in range(1, len(results))}
     return Plan(before=copies(source), sizes=statistics)
 
 
 @rule("native_layer_norm_backward", "_fused_rms_norm_backward")
-def _norm_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _norm_backward(given: Given, results: Results, card: Card) -> Plan:
     """Of very many short rows, the weights' gradients are summed in blocks first."""
     source, width = given["input"], math.prod(given["normalized_shape"])
     rows, sums = source.numel() // max(width, 1), []
@@ -39,7 +44,7 @@ def _norm_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("native_group_norm")
-def _group_norm(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _group_norm(given: Given, results: Results, card: Card) -> Plan:
     """The weights and the statistics are folded into a factor and a term for each channel."""
     source = given["input"]
     is_folded = given["HxW"] > 1 and (given["weight"] is not None or given["bias"] is not None)
@@ -50,7 +55,7 @@ def _group_norm(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("native_group_norm_backward")
-def _group_norm_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _group_norm_backward(given: Given, results: Results, card: Card) -> Plan:
     source = given["input"]
     channels, groups = (given["N"] * given[name] * wide(source) for name in ("C", "group"))
     has_pixels = given["HxW"] > 1
@@ -92,7 +97,7 @@ def _staging_by_channel(source: Tensor, totals: int) -> list[int]:
 
 @rule("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 @rule("_native_batch_norm_legit_no_training")
-def _batch_norm(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _batch_norm(given: Given, results: Results, card: Card) -> Plan:
     """Statistics are never in 16 bits. torch's own kernel returns them in evaluation too."""
     source = given["input"]
     trains = given.get("training", len(results) > 3)
@@ -104,7 +109,7 @@ def _batch_norm(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("native_batch_norm_backward", "batch_norm_backward")
-def _batch_norm_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _batch_norm_backward(given: Given, results: Results, card: Card) -> Plan:
     source, above = given["input"], given["grad_out"]
     trains = given.get("train", given.get("update"))
     if trains and uses_cudnn(source, given["weight"], results[2]):

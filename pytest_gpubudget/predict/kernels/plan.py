@@ -1,16 +1,14 @@
 """How a rule describes a kernel's allocations, and what all rules share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.convolutions import Workspace
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.kernels.cudnn import Workspace
+from pytest_gpubudget.tracking.internals import suggest_memory_format
 
 
 class Plan(NamedTuple):
@@ -28,13 +26,20 @@ class Plan(NamedTuple):
     not_derived: str | None = None
 
 
+NO_PLAN = Plan()
 #: An operator's arguments, by name.
 Given = dict[str, Any]
+Results = Sequence[Any]
 #: Takes the arguments, the results, and the card.
-Rule = Callable[[Given, Sequence[Any], Card], Plan]
+Rule = Callable[[Given, Results, Card], Plan]
 
 #: By the operator's name, which stands for its in-place form too; or by name and overload.
 RULES: dict[str, Rule] = {}
+
+
+#: By an operator's full name: gives the plan of its usual call from its positional arguments and
+#: its result, or else None. It spares the commonest operators their rule.
+SHORTCUTS: dict[str, Callable[[Any, Any], Plan | None]] = {}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:

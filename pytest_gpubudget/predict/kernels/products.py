@@ -1,19 +1,30 @@
-"""Matrix products and distances."""
+"""Matrix products, distances, and recurrent layers and cells."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict.kernels.plan import Given, Plan, copies, rule, size
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.composites.rnn_layers import GATES
+from pytest_gpubudget.predict.kernels.plan import (
+    SHORTCUTS,
+    Given,
+    Plan,
+    Results,
+    copies,
+    rule,
+    size,
+    wide,
+)
+from pytest_gpubudget.predict.kernels.reducing import staging
+
+_NO_COPIES = Plan(uses_cublas=True)
+RNNS = "cuDNN RNNs"
 
 
 @rule("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 @rule("vdot", "_int_mm", "_scaled_mm")
-def _product(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _product(given: Given, results: Results, card: Card) -> Plan:
     """cuBLAS takes a matrix that is row-major or column-major. Any other is copied."""
     names = ("mat1", "mat2", "batch1", "batch2", "mat")
     operands = [given[name] for name in names if name in given]
@@ -23,11 +34,19 @@ def _product(given: Given, results: Sequence[Any], card: Card) -> Plan:
     return Plan(after=copied, uses_cublas=results[0].numel() > 0)
 
 
+def _usual_product(args: Any, result: Tensor) -> Plan | None:
+    is_usual = _suits_cublas(args[-1]) and _suits_cublas(args[-2]) and result.numel()
+    return _NO_COPIES if is_usual else None
+
+
+SHORTCUTS.update(dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm"), _usual_product))
+
+
 def _suits_cublas(matrix: Tensor) -> bool:
-    if matrix.dim() < 2 or matrix.is_contiguous():
+    if matrix.is_contiguous() or matrix.dim() < 2:
         return True
-    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
-    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+    down, across = matrix.stride()[-2:]
+    return (across == 1 and down >= matrix.size(-1)) or (down == 1 and across >= matrix.size(-2))
 
 
 def _expanded(given: Given, result: Tensor) -> list[int]:
@@ -36,17 +55,50 @@ def _expanded(given: Given, result: Tensor) -> list[int]:
 
 
 @rule("_cdist_forward")
-def _cdist(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _cdist(given: Given, results: Results, card: Card) -> Plan:
     return Plan(before=_expanded(given, results[0]))
 
 
 @rule("_cdist_backward")
-def _cdist_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _cdist_backward(given: Given, results: Results, card: Card) -> Plan:
     """It writes out the gradient of every pair, and then sums them."""
     pairs = size(given["cdist"]) * given["x1"].shape[-1]
     return Plan(before=_expanded(given, given["cdist"]), after=[pairs])
 
 
 @rule("_pdist_backward")
-def _pdist_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _pdist_backward(given: Given, results: Results, card: Card) -> Plan:
     return Plan(after=[max(len(given["self"]) - 1, 0) * size(given["self"])])
+
+
+def _state_bytes(given: Given) -> int:
+    """Of one layer's hidden states, at every step and in each direction."""
+    source, hidden = given["input"], given["states"][-1].shape[-1]
+    return int(size(source) // source.shape[-1] * hidden * (1 + given["bidirectional"]))
+
+
+@rule("_rnn")
+def _layers(given: Given, results: Results, card: Card) -> Plan:
+    """The least that cuDNN can do with: one layer's gates to work in, and each layer's to keep."""
+    gates, state = GATES[given["kind"]], _state_bytes(given)
+    reserve = given["num_layers"] * (gates + 1) * state if given["train"] else 0
+    return Plan(
+        before=copies(given["input"]),
+        after=[gates * state],
+        sizes={len(results) - 1: reserve},
+        not_derived=RNNS,
+    )
+
+
+@rule("_rnn_backward")
+def _layers_backward(given: Given, results: Results, card: Card) -> Plan:
+    work = GATES[given["kind"]] * _state_bytes(given)
+    return Plan(before=copies(given["input"], *given["above"]), after=[work], not_derived=RNNS)
+
+
+@rule("_thnn_fused_lstm_cell_backward_impl", "_thnn_fused_gru_cell_backward")
+def _cell_backward(given: Given, results: Results, card: Card) -> Plan:
+    """A bias's gradient is that of the gates, summed over the batch."""
+    gates = results[0]
+    is_summed = given["has_bias"] and gates is not None
+    return Plan(after=staging(gates, 0, wide(gates), card) if is_summed else ())

@@ -1,7 +1,5 @@
 """Reductions and scans."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_gpubudget.cards import Card
-from pytest_gpubudget.predict import reductions
-from pytest_gpubudget.predict.kernels import cub
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.kernels import cub, reduction_buffer
 from pytest_gpubudget.predict.kernels.derivatives import differing
 from pytest_gpubudget.predict.kernels.plan import (
+    NO_PLAN,
+    SHORTCUTS,
     Given,
     Plan,
+    Results,
     Rule,
     copies,
     copying,
@@ -36,11 +36,11 @@ def staging(source: Tensor, dims: Any, total_bytes: int, card: Card) -> Sequence
         return ()
     axes = tuple(zip(source.shape, source.stride(), strict=True))
     wrapped = tuple(dim % source.dim() for dim in dims)
-    return reductions.scratch(axes, wrapped, source.element_size(), total_bytes, card)
+    return reduction_buffer.scratch(axes, wrapped, source.element_size(), total_bytes, card)
 
 
 def _reduction(total_bytes: Callable[[Tensor], int]) -> Rule:
-    def plan(given: Given, results: Sequence[Any], card: Card) -> Plan:
+    def plan(given: Given, results: Results, card: Card) -> Plan:
         if "other" in given:
             return Plan()
         source = given["self"]
@@ -58,8 +58,16 @@ rule("max", "min", "amax", "amin")(_reduction(Tensor.element_size))
 rule("argmax", "argmin", "var", "std", "var_mean", "std_mean")(_reduction(lambda _: 16))
 
 
+def _small_sum(args: Any, result: Tensor) -> Plan | None:
+    is_small = args[0].numel() < reduction_buffer.MOST_PER_THREAD and args[0].dtype is result.dtype
+    return NO_PLAN if is_small else None
+
+
+SHORTCUTS["aten::sum.dim_IntList"] = _small_sum
+
+
 @rule("any", "all")
-def _truth(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _truth(given: Given, results: Results, card: Card) -> Plan:
     source = given["self"]
     if source.numel() == 1 and source.dtype is not torch.bool:
         return Plan(after=[1])
@@ -67,13 +75,13 @@ def _truth(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("aminmax")
-def _extremes(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _extremes(given: Given, results: Results, card: Card) -> Plan:
     source = given["self"]
     return Plan(after=staging(source, given["dim"], 2 * source.element_size(), card))
 
 
 @rule("count_nonzero")
-def _count(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _count(given: Given, results: Results, card: Card) -> Plan:
     """A comparison, and the sum of that in 64 bits."""
     source = given["self"]
     counted = torch.empty_like(source, dtype=torch.int64, device="meta")
@@ -82,7 +90,7 @@ def _count(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("renorm")
-def _renorm(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _renorm(given: Given, results: Results, card: Card) -> Plan:
     source = given["self"]
     slices = source.shape[given["dim"]]
     factors = [slices * source.element_size()] if source.element_size() < 4 else []
@@ -90,7 +98,7 @@ def _renorm(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("cumsum", "cumprod", "_logcumsumexp", "logcumsumexp")
-def _scan(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _scan(given: Given, results: Results, card: Card) -> Plan:
     """The input is converted first. A single row is left to CUB."""
     source, result = given["self"], results[0]
     if not source.dim() or not source.numel():
@@ -118,7 +126,7 @@ def _chunks(given: Given) -> int:
 
 
 @rule("_foreach_norm")
-def _foreach_norm(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _foreach_norm(given: Given, results: Results, card: Card) -> Plan:
     """A total for each chunk, as if all tensors were as long as the longest."""
     if given["ord"] not in (0, 1, 2, math.inf):  # Those are taken one tensor at a time.
         each, casts = results[0].element_size(), (_cast(t, given["dtype"]) for t in given["self"])
@@ -128,17 +136,17 @@ def _foreach_norm(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("_foreach_max")
-def _foreach_max(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _foreach_max(given: Given, results: Results, card: Card) -> Plan:
     return Plan(after=[_chunks(given) * results[0].element_size()])
 
 
 @rule("_softmax", "_log_softmax")
-def _softmax(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _softmax(given: Given, results: Results, card: Card) -> Plan:
     return Plan(after=copies(given["self"]))
 
 
 @rule("_softmax_backward_data")
-def _softmax_backward(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _softmax_backward(given: Given, results: Results, card: Card) -> Plan:
     """It multiplies the gradient by the output before its kernel runs."""
     return Plan(after=[size(given["output"]), *copies(given["grad_output"])])
 

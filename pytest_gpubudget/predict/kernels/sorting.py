@@ -1,18 +1,16 @@
 """Sorting, selecting, searching and sampling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from pytest_gpubudget.cards import Card
+from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels import cub
 from pytest_gpubudget.predict.kernels.plan import (
     Given,
     Plan,
+    Results,
     beyond,
     copies,
     copying,
@@ -21,7 +19,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     rule,
     size,
 )
-from pytest_gpubudget.predict.operators import RELEASE
+from pytest_gpubudget.tracking.internals import RELEASE
 
 #: A row up to this length is sorted by one thread block, in place.
 _SHORT_ROW = 4096
@@ -48,7 +46,7 @@ def _sorting(rows: int, length: int, item_bytes: int) -> list[int]:
 
 
 @rule("sort")
-def _sort(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _sort(given: Given, results: Results, card: Card) -> Plan:
     """Long rows that do not lie side by side in memory are sorted in a copy."""
     source, dim = given["self"], given["dim"]
     if not source.dim():
@@ -78,7 +76,7 @@ def _selecting(rows: int, length: int, k: int, item_bytes: int, card: Card) -> S
 
 
 @rule("topk")
-def _topk(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _topk(given: Given, results: Results, card: Card) -> Plan:
     source, k = given["self"], given["k"] if given["sorted"] else 0
     selecting = _selecting(*_rows(source, given["dim"]), k, source.element_size(), card)
     return Plan(after=[*copies(source), *selecting])
@@ -88,7 +86,7 @@ rule("kthvalue")(copying("self"))
 
 
 @rule("median", "nanmedian")
-def _median(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _median(given: Given, results: Results, card: Card) -> Plan:
     """Of everything, it is read from a sorted copy."""
     source = given["self"]
     if "dim" in given:
@@ -101,19 +99,19 @@ def _median(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("mode")
-def _mode(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _mode(given: Given, results: Results, card: Card) -> Plan:
     source = given["self"]
     return Plan(after=copies(source.transpose(given["dim"], -1)))
 
 
 @rule("searchsorted", "bucketize")
-def _search(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _search(given: Given, results: Results, card: Card) -> Plan:
     tensors = (given.get(name) for name in ("self", "sorted_sequence", "boundaries", "sorter"))
     return Plan(after=copies(*(t for t in tensors if isinstance(t, Tensor))))
 
 
 @rule("isin.Tensor_Tensor")
-def _isin(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _isin(given: Given, results: Results, card: Card) -> Plan:
     """A few elements are compared with all. Many are sorted, by way of their unique values."""
     count, tested = given["elements"].numel(), given["test_elements"].numel()
     if tested < int(10 * count**0.145):
@@ -122,7 +120,7 @@ def _isin(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("randperm")
-def _randperm(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _randperm(given: Given, results: Results, card: Card) -> Plan:
     """It sorts by random keys, of enough bits that a tie has a chance of a tenth."""
     count, result = given["n"], results[0]
     bits = min(64, math.ceil(math.log2(count - (6 * count**2 + 1) / (12 * math.log(0.9)))))
@@ -132,7 +130,7 @@ def _randperm(given: Given, results: Sequence[Any], card: Card) -> Plan:
 
 
 @rule("multinomial")
-def _multinomial(given: Given, results: Sequence[Any], card: Card) -> Plan:
+def _multinomial(given: Given, results: Results, card: Card) -> Plan:
     """With replacement it searches cumulative sums. Without, it takes the top of noisy weights."""
     source, draws = given["self"], given["num_samples"]
     rows, length = _rows(source, -1)

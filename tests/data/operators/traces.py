@@ -8,12 +8,13 @@ import torch
 from torch.autograd.profiler_legacy import profile
 from torch.utils._pytree import tree_leaves
 
-from pytest_gpubudget import Profiler, cards
-from pytest_gpubudget.patching import patched
+from pytest_gpubudget import Profiler
+from pytest_gpubudget.model import cards
 from pytest_gpubudget.predict.allocator import Allocator
-from pytest_gpubudget.predict.operators import tensors_in
-from pytest_gpubudget.predict.redirect import standing_in
+from pytest_gpubudget.predict.device.stand_ins import standing_in
 from pytest_gpubudget.predict.tracer import Tracer
+from pytest_gpubudget.system.patching import patched
+from pytest_gpubudget.tracking.operators import tensors_in
 
 #: With a wait for the card, these read values that the virtual GPU has not computed.
 READING = {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}
@@ -61,15 +62,17 @@ class Predicted:
             self.trace.append(-sizes.pop(block))
             free(allocator, block)
 
-        def running(tracer, func, args, *rest):
-            result = run(tracer, func, args, *rest)
+        def running(tracer, operator, args, *rest):
+            result, outputs = run(tracer, operator, args, *rest)
+            tracer.backlog.catch_up()
+            func = operator.func
             with torch._C.DisableTorchFunction():
                 given = tensors_in((*args, result))
                 if any(t.layout != torch.strided or tracer.has(t.untyped_storage()) for t in given):
                     self.reads_values |= reads_values(func, args)
                     if not getattr(func, "is_view", False):
                         self.trace.append(func.name().partition(".")[0].rpartition("::")[2])
-            return result
+            return result, outputs
 
         with (
             patched(Allocator, "allocate", allocating),

@@ -1,0 +1,127 @@
+"""What is stored of a measurement, to compare later ones with. msgspec checks the types."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from pytest_gpubudget.model.details import Category
+from pytest_gpubudget.model.measurement import COUNTERS, Bytes, Count, Manner, Metric
+
+FileKind = Literal["memory", "time"]
+KINDS: tuple[FileKind, ...] = ("memory", "time")
+_Whole = Annotated[int, Meta(ge=0)]
+_Several = Annotated[int, Meta(gt=0)]
+_Amount = Annotated[float, Meta(ge=0, lt=1e24)]
+_Positive = Annotated[float, Meta(gt=1e-12, lt=1e24)]
+#: One number, or the least, the median and the most. With bounds, this union crashes msgspec.
+_Counter = int | tuple[int, int, int]
+
+
+class _Stored(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """An unknown key is refused, as a rewrite would drop it and a typo would turn a check off."""
+
+
+class CompositionBaseline(_Stored, frozen=True):
+    categories: dict[Category, Bytes]
+    #: The largest kinds of tensor, by category, operator, dtype and shape.
+    tensors: dict[str, Bytes]
+
+
+class ProfileBaseline(_Stored, frozen=True):
+    """Milliseconds a step. Lines go by their text, so that moving one changes nothing."""
+
+    phases: dict[str, _Positive]
+    operators: dict[str, _Positive]
+    layers: dict[str, _Positive]
+    lines: dict[str, _Positive]
+    settings: dict[str, str]
+
+
+class WorkBaseline(_Stored, frozen=True):
+    steps: _Several
+    calls: dict[str, _Amount]
+    torch: str
+    operators: _Counter
+    flops: _Counter
+    bytes: _Counter
+    syncs: _Counter
+    recompiles: _Whole | None = None
+
+    def __post_init__(self) -> None:
+        for name, count in self.counts.items():
+            if not 0 <= count.low <= count.median <= count.high:
+                raise ValueError(f"{name} should be a count or [least, median, most]")
+
+    @property
+    def counts(self) -> dict[str, Count]:
+        given = {name: getattr(self, name) for name in COUNTERS}
+        return {name: Count(*[n] * 3 if isinstance(n, int) else n) for name, n in given.items()}
+
+
+class GarbageBaseline(_Stored, frozen=True):
+    #: The peak could have been higher by as much.
+    collected_bytes: Bytes
+    #: The most that the allocated peak can be without what piles up between steps.
+    floor_bytes: Bytes
+
+
+class MemoryBaseline(_Stored, frozen=True):
+    peak_allocated_bytes: Bytes
+    torch: str
+    peak_reserved_bytes: Bytes | None = None
+    peak_process_bytes: Bytes | None = None
+    work: WorkBaseline | None = None
+    composition: CompositionBaseline | None = None
+    #: Bytes a step; empty without a leak, and None if that is not known.
+    leak_bytes: dict[Literal["device", "host"], Bytes] | None = None
+    #: Whether the peaks include `Memory.earlier_bytes`.
+    counts_earlier: bool = False
+    #: As in `Prediction`; None for the first version, and for peaks that are not predicted.
+    rules: _Several | None = None
+    garbage: GarbageBaseline | None = None
+    #: The id that the test had before it was renamed, which no other test is then matched to.
+    formerly: str | None = None
+
+    def peak(self, metric: Metric) -> int | None:
+        figure: int | None = getattr(self, f"peak_{metric}_bytes")
+        return figure
+
+
+class TimeBaseline(_Stored, frozen=True):
+    #: Each run's cost at the pace of the reference step below, and its raw median step.
+    runs_ms: tuple[_Positive, ...]
+    raw_ms: tuple[_Positive, ...]
+    #: By part of the reference step: its time, and its share in this test's step.
+    reference_ms: dict[str, _Positive]
+    weights: dict[str, _Amount]
+    threads: _Several
+    torch: str
+    #: The runs are only upper bounds, as the machine was busy throughout.
+    disturbed: bool = False
+    reference_version: _Several = 1
+    profile: ProfileBaseline | None = None
+    #: The share of a step that follows the processor's pace. Only the history needs it.
+    busy: Annotated[float, Meta(ge=0, le=1)] | None = None
+    #: As in `Run`, on a GPU. Without `block`, the card was waited for after each step.
+    block: _Several | None = None
+    clock_mhz: _Several | None = None
+    #: As in `Run`. `Manner` says how a baseline without it was timed.
+    own_threads: _Several | None = None
+    #: The step's time on one thread over its time on `own_threads`, where that is known.
+    speedup: _Positive | None = None
+    #: It is the one run in pytest's own process, of a test that is not run again.
+    coarse: bool = False
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.threads < (self.own_threads or 0)
+
+    @property
+    def manner(self) -> Manner:
+        one_thread_of = self.own_threads if self.is_narrowed else None
+        return Manner(self.block is None, one_thread_of, is_former=self.own_threads is None)
+
+
+Baseline = MemoryBaseline | TimeBaseline
+#: One test's baselines, by the name of the measurement.
+Entry = dict[str, Baseline]

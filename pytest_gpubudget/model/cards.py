@@ -1,0 +1,122 @@
+"""The cards that memory can be predicted for."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pytest_gpubudget.model.errors import SettingError
+from pytest_gpubudget.model.units import MIB, parse_size
+
+_EXAMPLE = "A30: memory=23.5 GiB, capability=8.0, multiprocessors=56"
+_NOISE = re.compile(r"nvidia|geforce|tesla|gpu|rtx|pci[\W_]?e|sxm[2-5]?|hbm[23]e?|[\W_]")
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    #: What CUDA reports as the total, which is less than what is on the box.
+    memory_bytes: int
+    capability: tuple[int, int]
+    multiprocessors: int = 108
+    #: The CUDA context lies outside the allocator. Its size is assumed, not derived.
+    context_bytes: int = 400 * MIB
+    #: The level 2 cache and the memory's bandwidth. Code may choose its kernels by them.
+    cache_bytes: int = 6 * MIB
+    gb_per_s: int = 900
+
+    @property
+    def threads_per_multiprocessor(self) -> int:
+        if self.capability == (7, 5):
+            return 1024
+        return 2048 if self.capability < (8, 6) or self.capability[0] in (9, 10) else 1536
+
+
+#: With the gigabytes that each is sold with. A name without them means the first that matches.
+_KNOWN = (
+    (Card("T4", 15095 * MIB, (7, 5), 40, cache_bytes=4 * MIB, gb_per_s=320), 16),
+    (Card("V100-16GB", 16144 * MIB, (7, 0), 80), 16),
+    (Card("V100-32GB", 32494 * MIB, (7, 0), 80), 32),
+    (Card("A10", 22592 * MIB, (8, 6), 72, gb_per_s=600), 24),
+    (Card("A10G", 22516 * MIB, (8, 6), 80, gb_per_s=600), 24),
+    (Card("A40", 45404 * MIB, (8, 6), 84, gb_per_s=696), 48),
+    (Card("A6000", 48670 * MIB, (8, 6), 84, gb_per_s=768), 48),
+    (Card("L4", 22478 * MIB, (8, 9), 58, cache_bytes=48 * MIB, gb_per_s=300), 24),
+    (Card("L40S", 45455 * MIB, (8, 9), 142, cache_bytes=96 * MIB, gb_per_s=864), 48),
+    (Card("A100-40GB", 40326 * MIB, (8, 0), 108, cache_bytes=40 * MIB, gb_per_s=1555), 40),
+    (Card("A100-80GB", 81038 * MIB, (8, 0), 108, cache_bytes=40 * MIB, gb_per_s=2039), 80),
+    (Card("H100", 81008 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=3350), 80),
+    (Card("H100 PCIe", 81008 * MIB, (9, 0), 114, cache_bytes=50 * MIB, gb_per_s=2000), 80),
+    (Card("H100 NVL", 95330 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=3900), 94),
+    (Card("H200", 143156 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=4800), 141),
+    (Card("B200", 182630 * MIB, (10, 0), 148, cache_bytes=126 * MIB, gb_per_s=8000), 180),
+    (Card("RTX 3050 Ti", 3902 * MIB, (8, 6), 20, cache_bytes=2 * MIB, gb_per_s=192), 4),
+    (Card("RTX 3060", 12042 * MIB, (8, 6), 28, cache_bytes=3 * MIB, gb_per_s=360), 12),
+    (Card("RTX 3090", 24252 * MIB, (8, 6), 82, gb_per_s=936), 24),
+    (Card("RTX 4080", 16077 * MIB, (8, 9), 76, cache_bytes=64 * MIB, gb_per_s=717), 16),
+    (Card("RTX 4090", 24210 * MIB, (8, 9), 128, cache_bytes=72 * MIB, gb_per_s=1008), 24),
+    (Card("RTX 5090", 32117 * MIB, (12, 0), 170, cache_bytes=96 * MIB, gb_per_s=1792), 32),
+)
+DEFAULT = "A100"
+
+
+def find(name: str, own: Sequence[Card] = ()) -> Card:
+    """The card of this name, in any spelling. The user's own come first."""
+    wanted = _plain(name)
+    for card in own:
+        if _plain(card.name) == wanted:
+            return card
+    for card, gigabytes in _KNOWN:
+        model = _plain(card.name.partition("-")[0])
+        # The 3050 Ti is made only for laptops. Other laptop cards are smaller than their namesakes.
+        model += "(laptop)?" if model == "3050ti" else ""
+        if re.fullmatch(rf"{model}({gigabytes}(g|gb|gib)?)?", wanted):
+            return card
+    names = ", ".join([card.name for card, _ in _KNOWN] + [card.name for card in own])
+    raise SettingError(
+        f"unknown card {name!r} (known: {names}; or none). Define your own in the ini option "
+        f"gpubudget_cards, as in {_EXAMPLE!r}"
+    )
+
+
+def parse_definitions(lines: Iterable[str]) -> list[Card]:
+    cards: list[Card] = []
+    for line in lines:
+        try:
+            card = _parse_definition(line)
+            if any(_plain(card.name) == _plain(other.name) for other in cards):
+                raise SettingError("a card of this name is already defined")
+        except ValueError as error:
+            raise SettingError(f"{line!r}: {error}; a line reads {_EXAMPLE!r}") from None
+        cards.append(card)
+    return cards
+
+
+def _parse_definition(line: str) -> Card:
+    name, colon, rest = (part.strip() for part in line.partition(":"))
+    if not colon or not re.search("[a-z0-9]", _plain(name)) or _plain(name) in ("none", "off"):
+        raise SettingError("it lacks a name")
+    given: dict[str, str] = {}
+    for part in filter(str.strip, rest.split(",")):
+        key, _, value = (text.strip().lower() for text in part.partition("="))
+        if key not in ("memory", "capability", "multiprocessors", "context") or key in given:
+            raise SettingError(f"{key!r} is {'repeated' if key in given else 'not a known key'}")
+        given[key] = value
+    if missing := [key for key in ("memory", "capability") if key not in given]:
+        raise SettingError(f"it lacks {missing[0]}")
+    version = re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])", given["capability"])
+    if version is None or int(version[1]) < 5:
+        raise SettingError("capability should be a number such as 8.9")
+    count = given.get("multiprocessors", str(Card.multiprocessors))
+    if not re.fullmatch("[1-9][0-9]{0,4}", count):
+        raise SettingError("multiprocessors should be a whole number above zero")
+    memory = parse_size(given["memory"])
+    context = parse_size(given["context"]) if "context" in given else Card.context_bytes
+    if memory <= context:
+        raise SettingError("memory should be larger than the CUDA context")
+    return Card(name, memory, (int(version[1]), int(version[2])), int(count), context)
+
+
+def _plain(name: str) -> str:
+    """Only of the H100 is the PCIe card another one."""
+    plain = _NOISE.sub("", name.lower())
+    return plain.replace("h100", "h100p") if re.search(r"pci[\W_]?e", name.lower()) else plain

@@ -1,0 +1,1 @@
+"""Running a test again in fresh processes, from pytest's side."""

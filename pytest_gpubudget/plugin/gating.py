@@ -1,0 +1,252 @@
+"""Measures each budgeted test in pytest's own process, and fails it if a check does."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpubudget.baselines.store import Store
+from pytest_gpubudget.gate import revision
+from pytest_gpubudget.gate.judge import Scope, judge
+from pytest_gpubudget.gate.stored import StoredBaselines
+from pytest_gpubudget.gate.trial import Judgement, NoRuns, RunSource, Trial
+from pytest_gpubudget.model.checks import Against, Finding
+from pytest_gpubudget.model.comparison import Comparison
+from pytest_gpubudget.model.errors import RunError
+from pytest_gpubudget.model.measurement import Measurement
+from pytest_gpubudget.model.settings import Settings
+from pytest_gpubudget.plugin import RECORD, marker, options
+from pytest_gpubudget.plugin.failures import failure_of, out_of_memory, strictness_of
+from pytest_gpubudget.plugin.fresh.deferred import Deferred
+from pytest_gpubudget.plugin.fresh.runs import FreshRuns
+from pytest_gpubudget.plugin.health import Health
+from pytest_gpubudget.plugin.observer import Observer
+from pytest_gpubudget.plugin.progress import Progress
+from pytest_gpubudget.plugin.sharing import Sharing
+from pytest_gpubudget.plugin.stand_in import redirection
+from pytest_gpubudget.report import junit
+from pytest_gpubudget.report.document import build_record
+from pytest_gpubudget.runs.reruns import FreshRunSource
+
+if TYPE_CHECKING:
+    import torch
+
+    from pytest_gpubudget.measure.meter import Meter
+
+
+class _Later(Exception):
+    """The verdict needs a fresh run, for which the test's fixtures have to be gone."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that judging needs of a test, which may have been torn down by then."""
+
+    item: pytest.Item
+    measurements: Sequence[Measurement]
+    settings: Settings
+    environment: Mapping[str, Any]
+    warnings: Sequence[Finding]
+    extra_info: object
+    comparisons: Sequence[Comparison]
+
+    @property
+    def against(self) -> Against:
+        return Against(self.environment["torch"], self.environment["against"])
+
+
+class Gating(Observer):
+    """Judges each measured test, at once or when its fresh runs can be had."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        super().__init__(config)
+        self._config = config
+        self._progress = Progress(config)
+        self._revision = options.revision(config)
+        self._timeout_s = options.timeout_s(config)
+        from_controller = getattr(config, "workerinput", {})
+        self._store = Store(options.baselines(config), from_controller.get("gpubudget_baselines"))
+        self._proposes = from_controller.get(
+            "gpubudget_proposes", options.candidates(config) is not None
+        )
+        self._sharing = Sharing(config)
+        self.fresh = self.fresh_runs()
+        self._deferred = Deferred(config, self.fresh)
+        self.fresh.left_out += [self._sharing, self._deferred]
+        config.pluginmanager.register(self.fresh, FreshRuns.NAME)
+        for plugin in (self._sharing, Health(config), self._deferred):
+            config.pluginmanager.register(plugin)
+        self._test_began = time.monotonic()
+        #: A fresh run also sets up the shared fixtures that an earlier test has paid for.
+        self._longest_setup_s = 0.0
+
+    def fresh_runs(self) -> FreshRuns:
+        return FreshRuns(self._config, self, self._revision)
+
+    def get_device(self) -> torch.device:
+        return options.device(self._config)
+
+    def hold_cards(self, count: int) -> None:
+        self._sharing.hold(count)
+
+    def new_meter(self, item: pytest.Item) -> Meter:
+        from pytest_gpubudget.devices import environment
+        from pytest_gpubudget.measure.meter import Meter
+
+        if self.further is not None:
+            return super().new_meter(item)
+        settings = marker.settings_for(item)
+        backend, manners = self.backend_for(item, settings), None
+        if settings.rerun and options.mode(self._config) == "check":
+            described = environment.describe(backend.device, settings.gpu)
+            manners = StoredBaselines(self._store, described, item.nodeid).manners()
+        return Meter(
+            backend,
+            manners=manners,
+            settings=settings,
+            holdings=lambda: self.holdings.of(item),
+            exact_host=settings.host_bytes is not None,
+            with_reference=settings.rerun and bool(settings.slowdown) and self._revision is None,
+            progress=self._progress.show,
+        )
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        if marker.is_measured(item):
+            self.holdings.before_setup(item)
+        if self.further is None:
+            self._deferred.forget(item)
+            _forget_properties(item)
+        self._test_began = time.monotonic()
+        yield
+        self._longest_setup_s = max(self._longest_setup_s, time.monotonic() - self._test_began)
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
+    def pytest_runtest_call_with_progress(self, item: pytest.Item) -> Generator[None, None, None]:
+        is_shown = self.further is None and (self.meter or marker.is_marked(item))
+        with self._progress.running() if is_shown else nullcontext():
+            yield
+
+    def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
+        if self.further is not None:
+            return super().conclude(item, meter, error)
+        return self.decide(self.case_of(item, meter), meter, error)
+
+    def case_of(self, item: pytest.Item, meter: Meter, ranks: int = 1) -> Case:
+        from pytest_gpubudget.devices import environment
+
+        settings = marker.settings_for(item)
+        described = environment.describe(meter.backend.device, settings.gpu, ranks)
+        warnings = [*self.holdings.warnings, *redirection.of(self._config).warnings_for(item)]
+        comparisons = self.profiler.comparisons if self.profiler else []
+        # Both try out more than they report.
+        if not (comparisons or any(m.largest_batch is not None for m in meter.measurements)):
+            outside = meter.outside.warning(meter.measurements, settings.budget_bytes)
+            warnings += [outside] if outside else []
+        return Case(
+            item,
+            meter.measurements,
+            settings,
+            described | {"against": self._revision and self._revision.label},
+            warnings,
+            self.profiler.extra_info if self.profiler else {},
+            comparisons,
+        )
+
+    def decide(self, case: Case, meter: Meter, error: BaseException | None) -> str | None:
+        if error is not None:
+            judgement = Judgement(case.measurements, case.against)
+            judgement.add(out_of_memory(case.item, meter, case.settings, error))
+            return self.keep(case, judgement)
+        trial = Trial(case.measurements, case.settings, NoRuns(_Later), case.against)
+        try:
+            self._judge(case, trial)
+        except _Later:
+            failure = self.keep(case, trial.judgement)
+            # As plain values, since the user's may be tensors.
+            case = replace(case, extra_info=case.item.stash[RECORD]["extra_info"])
+            finish = partial(self._finish, case, self.reruns_of(case), self._sharing.cards)
+            self._deferred.add(case.item, finish, has_failed=failure is not None)
+            return failure
+        return self.keep(case, trial.judgement)
+
+    def _finish(self, case: Case, reruns: RunSource, cards: int, with_runs: bool) -> str | None:
+        def without_runs(reason: str) -> str | None:
+            return self.verdict(case, NoRuns(partial(RunError, reason)))
+
+        if not with_runs:
+            return without_runs("the session was cut short")
+        with self._sharing.taken(case.item, cards) as problem, self._progress.running():
+            return without_runs(problem) if problem else self.verdict(case, reruns)
+
+    def verdict(self, case: Case, reruns: RunSource) -> str | None:
+        trial = Trial(case.measurements, case.settings, reruns, case.against)
+        return self.keep(case, self._judge(case, trial))
+
+    def keep(self, case: Case, judgement: Judgement) -> str | None:
+        """Leaves the test's record for its report. Returns why it fails, if it does."""
+        item, settings = case.item, case.settings
+        judgement.warnings += case.warnings
+        predictions = filter(None, (m.memory.prediction for m in judgement.measurements))
+        assumed = dict.fromkeys(note for each in predictions for note in each.assumed)
+        judgement.warnings += [Finding("text", text=note) for note in assumed]
+        used = max((len(m.memory.devices) for m in judgement.measurements), default=0)
+        if used > settings.gpus:
+            judgement.warnings.append(Finding("more_gpus", used=used))
+        item.stash[RECORD] = record = build_record(
+            judgement,
+            settings,
+            case.environment,
+            case.extra_info,
+            case.comparisons,
+            judgement.failed or self._config.option.gpubudget_level == "detailed",
+        )
+        file, line, _ = item.location
+        record["location"] = None if line is None else [file, line + 1]
+        _forget_properties(item)
+        item.user_properties += junit.properties(record)
+        return failure_of(judgement, self._config)
+
+    def _judge(self, case: Case, trial: Trial) -> Judgement:
+        config, environment = self._config, case.environment
+        scope = Scope(
+            ceiling=environment["source"] == "measured" or options.device_name(config) == "cpu",
+            full_runs=config.option.gpubudget_full_runs,
+            details=config.option.gpubudget_level == "detailed",
+        )
+        if self._revision is not None:
+            return judge(trial, revision.check, scope)
+        find = partial(self.renaming.former_id, self._store)
+        stored = StoredBaselines(self._store, environment, case.item.nodeid, find)
+        propose = partial(stored.propose, strictness_of(config)) if self._proposes else None
+        reference = stored.update if config.option.gpubudget_update else stored.check
+        return judge(trial, reference, scope, propose)
+
+    def reruns_of(self, case: Case) -> RunSource:
+        return FreshRunSource(
+            case.item.nodeid,
+            known={measurement.name: measurement for measurement in case.measurements},
+            pool=self.fresh.pool,
+            timeout_s=self.limit_s(),
+            took_s=self._took_s(),
+            progress=self._progress.show,
+            here=partial(self.fresh.here, case.item),
+            overlap=self.fresh.overlap,
+        )
+
+    def limit_s(self) -> float:
+        """How long a fresh run of the current test may take."""
+        return options.limit_s(self._timeout_s, self._took_s())
+
+    def _took_s(self) -> float:
+        return time.monotonic() - self._test_began + self._longest_setup_s
+
+
+def _forget_properties(item: pytest.Item) -> None:
+    item.user_properties[:] = [pair for pair in item.user_properties if not junit.is_ours(pair)]

@@ -1,0 +1,1 @@
+"""Deciding which tests are shown the predicted GPU, and keeping the others unaffected."""

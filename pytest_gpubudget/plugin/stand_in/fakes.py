@@ -1,0 +1,47 @@
+"""Tensors without data, which apply in a run that measures nothing too."""
+
+from collections.abc import Generator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import pytest
+
+from pytest_gpubudget.predict.fake import NoData
+from pytest_gpubudget.system.patching import patched
+
+_NO_DATA = pytest.StashKey[NoData]()
+
+
+class Fakes:
+    """Takes the data out of a test and its own fixtures. Shared ones keep theirs, for others."""
+
+    NAME = "gpubudget-fakes"
+
+    @classmethod
+    def prepare(cls, item: pytest.Item) -> None:
+        item.stash[_NO_DATA] = NoData()
+        if not item.config.pluginmanager.has_plugin(cls.NAME):
+            item.config.pluginmanager.register(cls(), cls.NAME)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: Any, request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        is_shared = fixturedef.scope != "function"
+        with patched(NoData, "current", None) if is_shared else _without_data(request.node):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        with _without_data(item):
+            yield
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> None:
+        if _NO_DATA in item.stash:
+            del item.stash[_NO_DATA]
+
+
+def _without_data(item: pytest.Item) -> AbstractContextManager[None]:
+    mode = item.stash.get(_NO_DATA, None)
+    return nullcontext() if mode is None or mode is NoData.current else mode.active()

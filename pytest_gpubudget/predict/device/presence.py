@@ -1,0 +1,78 @@
+"""What code is told when it asks whether there is a GPU."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.system import roles
+from pytest_gpubudget.system.patching import Shared, added
+from pytest_gpubudget.tracking import frames, internals
+
+__tracebackhide__ = True
+
+#: Called with the frame that asks, before it gets its answer.
+Listener = Callable[[FrameType], None]
+
+
+def is_shown() -> bool:
+    """Whether code is told of the predicted GPU."""
+    return bool(_SHOWN.holders)
+
+
+def shown_card() -> Card | None:
+    return _SHOWN.holders[-1] if _SHOWN.holders else None
+
+
+def showing(card: Card) -> AbstractContextManager[None]:
+    return _SHOWN.held(card)
+
+
+def listening(listener: Listener | None = None) -> AbstractContextManager[None]:
+    return _LISTENING.held(listener)
+
+
+def _answering(answer: Any, truth: Callable[..., Any]) -> Callable[..., Any]:
+    """torch itself is told the truth, so that it never reaches for CUDA."""
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            if (frame := sys._getframe(1)).f_code.co_filename.startswith(_INSIDE):
+                return truth(*args, **kwargs)
+            for listener in filter(None, _LISTENING.holders):
+                listener(frame)
+        return answer if is_shown() else truth(*args, **kwargs)
+
+    return either
+
+
+@contextmanager
+def _replaced() -> Iterator[None]:
+    show_dynamo_the_real_functions()
+    accelerator = getattr(torch, "accelerator", None)
+    _, cards = roles.local_place() or (0, 1)
+    with ExitStack() as stack:
+        for module, name, answer in (
+            *((module, "is_available", True) for module in (torch.cuda, accelerator)),
+            *((module, "device_count", cards) for module in (torch.cuda, accelerator)),
+            (accelerator, "current_accelerator", torch.device("cuda")),
+        ):
+            if hasattr(module, name):
+                stack.enter_context(added(module, name, _answering(answer, getattr(module, name))))
+        yield
+
+
+def show_dynamo_the_real_functions() -> None:
+    """It makes its tables of torch's functions once, and would keep the stand-ins in them."""
+
+    internals.get_torch_obj_rule_map()
+    internals.get_handlers()
+
+
+_INSIDE = (frames.TORCH, frames.OWN)
+_LISTENING: Shared[Listener | None] = Shared(_replaced)
+_SHOWN: Shared[Card] = Shared(listening)

@@ -1,0 +1,243 @@
+"""Letting code that names CUDA run on the predicted device."""
+
+import multiprocessing.spawn
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
+from typing import Any, NoReturn
+
+import torch
+
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
+from pytest_gpubudget.predict.device import cuda_module, distributed, presence, triton_kernels
+from pytest_gpubudget.predict.device.intercepting import redirected_by
+from pytest_gpubudget.predict.device.redirector import Redirector, cannot_stand_in
+from pytest_gpubudget.predict.device.residence import TAGS
+from pytest_gpubudget.predict.tracer import Tracer
+from pytest_gpubudget.system import after_import, roles
+from pytest_gpubudget.system.patching import Shared, added, patched
+from pytest_gpubudget.tracking import frames, internals
+
+__tracebackhide__ = True
+
+_HUB_KERNELS = "USE_HUB_KERNELS"
+_NEEDS_A_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|no CUDA GPUs|CUDA_HOME|lib(cuda|cublas|nccl|nvrtc)"
+    r"|(be|expected)( on)?( an?| the)? (CUDA|GPU)\b|is_cuda\b|torch\.cuda\.\w+Tensor|_cuda_\w+"
+    r"|with arguments from the 'CPU' backend|active drivers|CUDA (is )?not available|\bNCCL\b",
+    re.IGNORECASE,
+)
+
+
+def _refusing(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise cannot_stand_in(what)
+
+    return refuse
+
+
+def _on_the_cpu(device: Any) -> Any:
+    return "cpu" if str(device).startswith("cuda") else device
+
+
+def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    yield from cuda_module.replacements()
+    for name in ("graph", "make_graphed_callables"):
+        yield torch.cuda, name, _refusing("a CUDA graph")
+    yield torch.cuda.CUDAGraph, "__new__", _refusing("a CUDA graph")
+    # Beside a real GPU, it would scatter to that.
+    yield *internals.place("get_available_device_type"), type(None)
+    yield from _mixed_precision()
+    yield from _data()
+    yield from _tensor_types()
+    yield from _subclasses()
+    yield from triton_kernels.replacements()
+    yield from _child_processes()
+
+
+def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
+    """In a test that is told of no GPU, CUDA's turns itself off, as under plain pytest."""
+    autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
+    is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+
+    def casting_on(device: Any) -> Any:
+        return _on_the_cpu(device) if presence.is_shown() else device
+
+    @wraps(autocast)  # torch.compile reads its signature.
+    def start_autocast(self: Any, device_type: Any, dtype: Any = None, *a: Any, **k: Any) -> None:
+        if device_type == "cuda" and dtype is None:
+            dtype = get_dtype("cpu" if is_enabled("cpu") else "cuda")
+        autocast(self, casting_on(device_type), dtype, *a, **k)
+        if device_type == "cpu" and _is_for_the_host_alone():
+            self._enabled, self.fast_dtype = is_enabled("cpu"), get_dtype("cpu")
+
+    @wraps(scaler)
+    def start_scaler(self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
+        scaler(self, casting_on(device), *args, **kwargs)
+
+    def meant(device_type: str) -> Any:
+        """torch.compile saves and restores each device's own state."""
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if not is_traced and frames.caller((frames.OWN,)).startswith(frames.TORCH + "_"):
+            return device_type
+        return casting_on(device_type)
+
+    def dtype_of(device_type: str = "cuda") -> torch.dtype:
+        return get_dtype(meant(device_type) if is_enabled("cpu") else device_type)
+
+    def is_on(device_type: str = "cuda") -> bool:
+        return is_enabled(meant(device_type))
+
+    yield torch.autocast, "__init__", start_autocast
+    yield torch.amp.GradScaler, "__init__", start_scaler
+    yield torch, "is_autocast_enabled", is_on
+    yield torch, "get_autocast_dtype", dtype_of
+    yield torch, "get_autocast_gpu_dtype", dtype_of
+    _, capturable = internals.place("get_capturable_supported_devices")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.optim.") and capturable in vars(module):
+            yield module, capturable, lambda **_: ["cpu", "cuda"]
+
+
+def _is_for_the_host_alone() -> bool:
+    """The code's own autocast("cpu") leaves a model on the card as it is."""
+    if torch.compiler.is_compiling() or (tracer := Tracer.current) is None:
+        return False
+    return not tracer.assumes_the_model and not frames.caller((frames.OWN,)).startswith(
+        frames.TORCH
+    )
+
+
+def _data() -> Iterator[tuple[Any, str, Any]]:
+    start_loading, real = internals.find("get_iterator"), torch.Generator
+
+    def start_unpinned(self: Any) -> Any:
+        with patched(self, "pin_memory", False):
+            return start_loading(self)
+
+    class Kind(type(real)):  # type: ignore[misc]
+        def __call__(cls, device: object = "cpu") -> Any:
+            return real(_on_the_cpu(device))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+    yield *internals.place("get_iterator"), start_unpinned
+    yield torch, "Generator", Kind("Generator", (real,), {})
+
+
+def _tensor_types() -> Iterator[tuple[Any, str, Any]]:
+    class Kind(type):
+        def __call__(cls, *args: Any) -> Any:
+            return getattr(torch, cls.__name__)(*args).cuda()
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, getattr(torch, cls.__name__))
+
+    for stem in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
+        name = f"{stem}Tensor"
+        yield torch.cuda, name, Kind(name, (), {"__module__": "torch.cuda"})
+
+
+def _subclasses() -> Iterator[tuple[Any, str, Any]]:
+    """No mode sees a wrapper being made. It is where the tensors inside it are."""
+    make = internals.find("make_wrapper_subclass")
+
+    def make_on_the_cpu(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _on_the_cpu(kwargs["device"])
+        return make(*args, **kwargs)
+
+    yield *internals.place("make_wrapper_subclass"), staticmethod(make_on_the_cpu)
+
+
+def _child_processes() -> Iterator[tuple[Any, str, Any]]:
+    """A process that multiprocessing starts afresh may be handed the device."""
+    prepare = multiprocessing.spawn.get_preparation_data
+    start = {"gpubudget": after_import.WhenUnpickled("torch", f"{__name__}:redirect_for_good")}
+    yield multiprocessing.spawn, "get_preparation_data", lambda name: prepare(name) | start
+
+
+def redirect_for_good() -> None:
+    _FOR_GOOD.enter_context(redirecting())
+
+
+@contextmanager
+def _without_downloaded_kernels() -> Iterator[None]:
+    """transformers would fetch compiled CUDA code, and has the same layers in torch."""
+    is_ours = _HUB_KERNELS not in os.environ
+    os.environ.setdefault(_HUB_KERNELS, "0")
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(_HUB_KERNELS, None)
+
+
+@contextmanager
+def _known_to_torchscript(stand_in: object, original: object) -> Iterator[None]:
+    """It knows torch's functions by their identity, and would try to compile any other."""
+    table = internals.get_builtin_table()
+    if id(original) in table:
+        table[id(stand_in)] = table[id(original)]
+    try:
+        yield
+    finally:
+        table.pop(id(stand_in), None)
+
+
+@contextmanager
+def _redirected() -> Iterator[None]:
+    presence.show_dynamo_the_real_functions()
+    with ExitStack() as stack:
+        for owner, name, value in list(_replacements()):
+            stack.enter_context(_known_to_torchscript(value, getattr(owner, name, None)))
+            stack.enter_context(added(owner, name, value))
+        stack.enter_context(distributed.standing_in())
+        stack.enter_context(_without_downloaded_kernels())
+        own, _ = roles.local_place() or (0, 1)
+        stack.enter_context(patched(Redirector, "cuda", torch.device("cuda", own)))
+        stack.enter_context(redirected_by(Redirector(TAGS)))
+        yield
+
+
+_REDIRECTED: Shared[None] = Shared(_redirected)
+_FOR_GOOD = ExitStack()
+
+
+def redirecting() -> AbstractContextManager[None]:
+    """Code may name CUDA. If it asks for a GPU, it is still told the truth."""
+    return _REDIRECTED.held(None)
+
+
+@contextmanager
+def standing_in(card: Card) -> Iterator[None]:
+    """Code finds this card, and may use it."""
+    with presence.showing(card), redirecting():
+        yield
+
+
+def as_shown(device: torch.device) -> torch.device:
+    """What the user's code calls the device that it is measured on."""
+    return Redirector.cuda if device.type == "cpu" and presence.is_shown() else device
+
+
+def explain(error: BaseException) -> str | None:
+    """Where an error says that only a real GPU will do: a message with the user's line."""
+    if isinstance(error, NeedsRealGpu):
+        return str(error)
+    if isinstance(error, CannotPredict) or not isinstance(error, Exception):
+        return None
+    said = str(error).strip().partition("\n")[0]
+    is_users_assertion = type(error) is AssertionError and "not compiled" not in said
+    if is_users_assertion or not _NEEDS_A_GPU.search(said):
+        return None
+    return (
+        "A predicted GPU cannot stand in for what this needs, such as a CUDA extension, "
+        f"at {frames.users_line(error.__traceback__)}\n"
+        f"{type(error).__name__}: {said[:300]}"
+    )

@@ -1,0 +1,1 @@
+"""What a test calls: the `profiler` fixture and its results."""

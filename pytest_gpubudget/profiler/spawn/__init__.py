@@ -1,0 +1,1 @@
+"""`profiler.spawn`: running a function on several ranks, and measuring each."""

@@ -1,1 +1,0 @@
-"""Tests that run on several ranks: started by `profiler.spawn`, or each by torchrun."""

@@ -1,0 +1,1 @@
+"""Arithmetic on samples. Nothing here knows of devices, runners or output."""

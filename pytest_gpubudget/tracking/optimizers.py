@@ -1,0 +1,87 @@
+"""Seeing the steps of training code that knows nothing of the profiler."""
+
+import gc
+import weakref
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from pytest_gpubudget.tracking import internals
+
+Hook = Callable[[Optimizer], None]
+
+
+@contextmanager
+def around_each_step(before: Hook, after: Hook) -> Iterator[None]:
+    handles = [
+        register(torch.compiler.disable(lambda optimizer, *_, hook=hook: hook(optimizer)))
+        for register, hook in (
+            (register_optimizer_step_pre_hook, before),
+            (register_optimizer_step_post_hook, after),
+        )
+    ]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+@contextmanager
+def after_each_step(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls back after each `optimizer.step()`; once, if it steps other optimizers inside."""
+    depth = 0
+
+    def before(_: Optimizer) -> None:
+        nonlocal depth
+        depth += 1
+
+    def after(_: Optimizer) -> None:
+        nonlocal depth
+        depth -= 1
+        if depth <= 0:
+            callback()
+
+    with around_each_step(before, after):
+        yield
+
+
+class Accumulation:
+    """The optimizers that have not stepped, while gradients go on being added up for them."""
+
+    def __init__(self, stepped: Container[int]) -> None:
+        self._stepped = stepped
+        kinds = _with_subclasses(Optimizer)
+        found = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+        self._waiting: dict[weakref.ref[Optimizer], Any] = {
+            weakref.ref(each): None for each in found if id(each) not in stepped
+        }
+
+    def goes_on(self) -> bool:
+        """To be asked after each call. One that no call adds to is left out from then on."""
+        waiting: dict[weakref.ref[Optimizer], Any] = {}
+        for reference, before in self._waiting.items():
+            optimizer = reference()
+            if optimizer is not None and id(optimizer) not in self._stepped:
+                now = _gradients(optimizer)
+                waiting |= {reference: now} if now and now != before else {}
+        self._waiting = waiting
+        return bool(waiting)
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+
+
+def _gradients(optimizer: Optimizer) -> Any:
+    weights = [w for group in vars(optimizer).get("param_groups", ()) for w in group["params"]]
+    with internals.DisableTorchFunction():
+        gradients = [w.grad for w in weights if w.grad is not None]
+        return [(internals.cdata_of(each), internals.version_of(each)) for each in gradients]

@@ -1,0 +1,177 @@
+"""Following every operator through a dispatch mode. This is the hot path."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from pytest_gpubudget.system.patching import in_new_threads, patched
+from pytest_gpubudget.tracking import compiled, internals
+from pytest_gpubudget.tracking.backlog import Backlog
+from pytest_gpubudget.tracking.internals import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    set_eval_frame,
+)
+from pytest_gpubudget.tracking.ledger import Ledger, Use
+from pytest_gpubudget.tracking.modes import pushed
+from pytest_gpubudget.tracking.operators import PLAIN, Operator, are_ordinary
+from pytest_gpubudget.tracking.origins import Origins
+from pytest_gpubudget.tracking.timeline import Timeline
+from pytest_gpubudget.tracking.work import WorkCounter
+
+__tracebackhide__ = True
+
+_GOT_A_NUMBER = re.compile(r"of type 'Tensor' for .* found type '(bool|int|float)'")
+_JUST_TENSOR = (torch.Tensor,)
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class _Mode(TorchDispatchMode):
+    """Hands operators to the current tracker. A thread may keep it for longer than a test lasts."""
+
+    supports_higher_order_operators = True
+    tracker: Tracker | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def _dispatch(mode: _Mode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    compiler = set_eval_frame(None)  # As torch.compiler.disable does, at a tenth of the cost.
+    try:
+        if (tracker := _Mode.tracker) is None:
+            return func(*args, **kwargs or {})
+        try:
+            return tracker.follow(func, types, args, kwargs or {})
+        except RuntimeError as error:
+            # A mode is handed a number for a tensor that was made of one, as in TorchScript.
+            if not _GOT_A_NUMBER.search(str(error)):
+                raise
+        return tracker.follow(func, types, _with_tensors(func, args), kwargs or {})
+    finally:
+        if compiler is not None:
+            set_eval_frame(compiler)
+
+
+# In the body of the class, torch would wrap it in torch.compiler.disable.
+_Mode.__torch_dispatch__ = _dispatch  # type: ignore[method-assign,assignment]
+
+
+def _with_tensors(func: Any, args: Any) -> list[Any]:
+    return [
+        torch.tensor(arg, dtype=_NUMBERS[type(arg)], device="cpu")
+        if type(arg) in _NUMBERS and isinstance(parameter.type, torch.TensorType)
+        else arg
+        for arg, parameter in zip(args, internals.schema_of(func).arguments, strict=False)
+    ]
+
+
+class Tracker(ABC):
+    """Keeps the ledger, the counters and the timeline of one test. A subclass says what counts."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self.backlog = Backlog()
+        self.origins = Origins(self.ledger)
+        self.work = WorkCounter(compiled.COMPILES_UNDER_MODE)
+        self.timeline = Timeline(self.origins, self.backlog)
+        self.operator_count = 0
+        #: Of the latest operator, without what following it took.
+        self.kernel_s = 0.0
+        self.other_devices: set[str] = set()
+        self.before_allocating: Callable[[], None] | None = None
+        self.on_left_behind: Callable[[], None] = self.ledger.left_behind.clear
+        #: By id, as an operator's own hash is slow.
+        self._operators: dict[int, Operator] = {}
+        self._mode = _Mode()  # type: ignore[no-untyped-call]
+
+    @abstractmethod
+    def learn(self, func: Any) -> Operator:
+        """Called once for each operator."""
+
+    @abstractmethod
+    def run(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use]
+    ) -> tuple[Any, list[Use]]:
+        """Runs one operator and accounts for its memory. Gives the result, and its tensors."""
+
+    def run_view(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Half of all operators are views, which allocate nothing."""
+        return self.run(operator, args, kwargs, self.ledger.look_at(args))[0]
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Brings the ledger up to date, with the storages that have died."""
+
+    def looks_inside(self, types: Sequence[type]) -> bool:
+        """Whether an operator on these kinds of tensor is followed through what they do for it."""
+        return False
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        internals.skip_code(_dispatch.__code__)
+        with (
+            self.origins.watching(),
+            self.ledger.garbage.watching(),
+            patched(_Mode, "tracker", self),
+            in_new_threads(lambda: pushed(_Mode())),  # type: ignore[no-untyped-call]
+            self._mode,
+        ):
+            yield
+
+    @property
+    def is_innermost(self) -> bool:
+        return internals.get_current_dispatch_mode() is self._mode
+
+    def follow(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (operator := self._operators.get(id(func))) is None:
+            operator = self._operators[id(func)] = self.learn(func)
+        is_plain = not types or types == _JUST_TENSOR or all(kind in PLAIN for kind in types)
+        if not is_plain and self.looks_inside(types):
+            return NotImplemented  # The subclass goes first, and its own operators come here.
+        if operator.parts and is_plain and are_ordinary(args):
+            with pushed(self._mode):
+                return operator.parts(*args, **kwargs)
+        self.operator_count += 1
+        if self.before_allocating is not None:
+            self.before_allocating()
+        with DisableTorchFunction():  # Or each look at a tensor would pass the modes.
+            if not operator.is_view:
+                result = self._follow_work(operator, args, kwargs)
+            else:
+                result = self.run_view(operator, args, kwargs)
+                if operator.label is not None:
+                    if self.work.readers:
+                        self.work.count(operator, args, result, self.origins.line_behind_backward())
+                elif operator.name == "detach":
+                    self.origins.see_detached(args)
+        if self.ledger.left_behind:
+            self.on_left_behind()
+        return result
+
+    def _follow_work(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        # An operator that moves no data counts as time between the others.
+        is_timed = operator.reads_from is not None and self.timeline.readers
+        gap = self.timeline.gap() if is_timed else None
+        inputs = self.ledger.look_at(args)
+        result, outputs = self.run(operator, args, kwargs, inputs)
+        site, category, phase, line = self.origins.see(operator.name, inputs, outputs)
+        if operator.label is not None and self.work.readers:
+            plain = None if self.ledger.has_seen_unusual else inputs + outputs
+            line = line or (None if operator.syncs else site.line)
+            self.work.count(operator, args, result, line, plain)
+        if gap is not None:
+            timed = gap, operator, self.kernel_s, site, category, phase
+            self.backlog.append((self.timeline.add_operator, timed))
+        if len(self.backlog) >= self.backlog.limit:
+            self.backlog.catch_up()
+        if gap is not None:
+            self.timeline.resume()
+        return result

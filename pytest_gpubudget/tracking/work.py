@@ -1,0 +1,158 @@
+"""Exact counters of the work in a step, by operator and by the user's line."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from pytest_gpubudget.model.measurement import COUNTERS, NO_LINE, Count, Work
+from pytest_gpubudget.tracking import compiled
+from pytest_gpubudget.tracking.frames import AUTHORS, place
+from pytest_gpubudget.tracking.ledger import Line, Use
+from pytest_gpubudget.tracking.operators import Operator
+
+#: Steps of one measurement that are counted.
+MAX_STEPS = 200
+
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+
+#: By operator and line: the counters, in the order of COUNTERS.
+Totals = dict[tuple[str, Line | None], list[int]]
+
+
+class WorkCounter:
+    """Running totals. `sees_compiles` is False where tracking keeps torch.compile off."""
+
+    def __init__(self, sees_compiles: bool) -> None:
+        self.sees_compiles = sees_compiles
+        self.totals: Totals = defaultdict(lambda: [0] * len(COUNTERS))
+        #: The measurements that still want steps counted.
+        self.readers: list[StepCounts] = []
+
+    def count(
+        self,
+        operator: Operator,
+        args: Any,
+        result: Any,
+        line: Line | None,
+        plain: list[Use] | None = None,
+    ) -> None:
+        """Without `line`, it goes to the user's innermost. `plain` is all its tensors, if known."""
+        frame: FrameType | None = None if line else sys._getframe(2)
+        while frame is not None and AUTHORS[file := frame.f_code.co_filename] != "user":
+            if operator.syncs and file.startswith(_OPTIMIZERS):
+                return  # An optimizer reads its step count, which stays on the host.
+            frame = frame.f_back
+        totals = self.totals[operator.label or "", (file, frame.f_lineno) if frame else line]
+        totals[0] += 1
+        if operator.is_view:
+            return
+        if operator.reads_from == 0 and plain is not None:
+            for tensor, _ in plain:
+                totals[2] += tensor.nbytes
+        elif operator.reads_from is not None:
+            totals[2] += _size((*args[operator.reads_from :], result))
+        if operator.flops is not None:
+            try:  # noqa: SIM105 (suppress takes longer than the rest)
+                totals[1] += operator.flops(args, result)
+            except Exception:  # Ragged and other unusual tensors have no plain shape.
+                pass
+        if operator.may_sync:
+            totals[3] += operator.syncs or _syncs_with_these(operator, args, result)
+
+
+def _syncs_with_these(operator: Operator, args: Any, result: Any) -> bool:
+    if operator.name == "index":
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return bool(args[0].is_cuda and result.is_cpu)
+
+
+def _size(values: Iterable[Any]) -> int:
+    total = 0
+    for value in values:
+        if (kind := type(value)) is list or kind is tuple:
+            total += _size(value) if value and type(value[0]) is not int else 0
+        elif kind is torch.Tensor or (kind is not int and isinstance(value, torch.Tensor)):
+            try:
+                total += value.nbytes
+            except RuntimeError:  # It is sparse.
+                total += value.numel() * value.element_size()
+    return total
+
+
+class StepCounts:
+    """The counters over the steps of one measurement."""
+
+    def __init__(self, counter: WorkCounter) -> None:
+        self._counter = counter
+        self._steps: list[dict[str, int]] = []
+        self._before: Totals = {}
+        self._first: Totals = {}
+        self._last: Totals = {}
+        self._compiles = 0
+        counter.readers.append(self)
+
+    def begin_step(self) -> None:
+        if len(self._steps) < MAX_STEPS:
+            self._before, self._compiles = self._snapshot(), compiled.graphs()
+
+    def end_step(self) -> None:
+        if len(self._steps) >= MAX_STEPS:
+            return
+        self._last = self._snapshot()
+        if len(self._steps) < 2:
+            self._first = self._before
+        step = {name: _since(self._before, self._last, name).total() for name in COUNTERS}
+        self._steps.append(step | {"recompiles": max(0, compiled.graphs() - self._compiles)})
+        if len(self._steps) == MAX_STEPS:
+            self.discard()
+
+    def discard(self) -> None:
+        if self in self._counter.readers:
+            self._counter.readers.remove(self)
+
+    def _snapshot(self) -> Totals:
+        return {site: counts[:] for site, counts in list(self._counter.totals.items())}
+
+    def work(self) -> Work | None:
+        # The first step builds optimizer state and compiles, which later ones do not.
+        steps = self._steps[1:] or self._steps
+        if not any(step["operators"] or step["recompiles"] for step in self._steps):
+            return None
+        counts = {}
+        for name in COUNTERS:
+            values = [step[name] for step in steps]
+            counts[name] = Count(min(values), statistics.median_low(values), max(values))
+        sites = {name: _since(self._first, self._last, name) for name in COUNTERS}
+        calls: Counter[str] = Counter()
+        lines: dict[str, str] = {}
+        for (operator, line), times in sites["operators"].most_common():
+            calls[operator] += times
+            lines.setdefault(operator, place(*line) if line else NO_LINE)
+        largest = {name: site for name in COUNTERS for site, _ in sites[name].most_common(1)}
+        knows_recompiles = self._counter.sees_compiles and len(self._steps) > 1
+        return Work(
+            steps=len(steps),
+            counts=counts,
+            recompiles=sum(step["recompiles"] for step in steps) if knows_recompiles else None,
+            calls={name: round(times / len(steps), 1) for name, times in sorted(calls.items())},
+            lines=lines,
+            largest={
+                name: f"{operator}, {place(*line) if line else NO_LINE}"
+                for name, (operator, line) in largest.items()
+            },
+            largest_lines={name: place(*line) for name, (_, line) in largest.items() if line},
+        )
+
+
+def _since(before: Totals, after: Totals, counter: str) -> Counter[tuple[str, Line | None]]:
+    """What each site has added to one counter."""
+    n = COUNTERS.index(counter)
+    return +Counter({s: c[n] - (before[s][n] if s in before else 0) for s, c in after.items()})

@@ -1,1 +1,0 @@
-"""The decision rules: measurement + settings + baseline -> checks. Pure functions."""

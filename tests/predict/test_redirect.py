@@ -1,0 +1,277 @@
+"""Suites that name CUDA, on a machine without it."""
+
+import shutil
+
+import pytest
+import torch
+
+from pytest_gpubudget.tracking.compiled import COMPILES_UNDER_MODE
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is not stood in for")
+
+REDIRECT = "--gpu-budget-redirect-cuda"
+
+TRAINING = """
+    from torch.utils.data import DataLoader, TensorDataset
+    DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    def train(move, kind, pin):
+        torch.manual_seed(0)
+        model = move(nn.Sequential(nn.Linear(256, 1024), nn.Dropout(), nn.Linear(1024, 256)))
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(kind)
+        for (batch,) in DataLoader(TensorDataset(torch.randn(96, 256)), 32, pin_memory=pin):
+            with torch.autocast(kind, torch.float16):
+                loss = model(move(batch)).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert optimizer.state and loss.item() > 0
+
+    pytestmark = pytest.mark.gpu_budget(mb=100)
+    def test_portable(profiler):
+        train(lambda x: x.to(profiler.device), profiler.device.type, False)
+
+    @pytest.mark.skipif(not torch.cuda.is_available(), reason="slow elsewhere")
+    def test_cuda():
+        train(lambda x: x.cuda(), "cuda", True)
+        torch.cuda.synchronize()
+
+    def test_chosen():
+        if DEVICE.type == "cpu":
+            pytest.skip("needs a GPU")
+        train(lambda x: x.to(DEVICE, non_blocking=True), "cuda", True)
+
+    def test_other_reason():
+        pytest.skip("not on Sundays")
+"""
+
+
+def test_code_that_names_cuda_gets_the_same_prediction_as_portable_code(predicting):
+    predicting.write(TRAINING)
+    result = predicting.check("-W", "error")
+    result.assert_outcomes(passed=3, skipped=1)
+    assert not torch.cuda.is_available() and not torch._C._len_torch_function_stack()
+    portable = result.tests["test_portable"].peak
+    assert [test.peak for test in result.tests.values()] == [*[portable] * 3, None]
+    plain = predicting.pytester.runpytest_inprocess()
+    plain.stdout.fnmatch_lines([f"*2 * skipped for want of a GPU*{REDIRECT}*"])
+    assert "for want of" not in result.text
+    predicting.run(REDIRECT).assert_outcomes(passed=3, skipped=1)
+
+
+IDIOMS = [
+    "x = torch.ones(2, device='cuda'); assert x.is_cuda and x.device == torch.device('cuda:0')",
+    "x = torch.ones(2).cuda(0); assert not x.cpu().is_cuda and x.cpu().numpy().sum() == 2",
+    "x = torch.tensor([1.0], device=0); assert (x + 1).device.type == 'cuda'",
+    "m = nn.Linear(2, 2).to('cuda:0'); assert next(m.parameters()).is_cuda",
+    "m = nn.Linear(2, 2, device='cuda'); m(m.weight).sum().backward(); assert m.bias.grad.is_cuda",
+    "m = nn.Linear(2, 2).cuda().half().cpu(); assert not m.weight.is_cuda",
+    "with torch.device('cuda'): assert nn.Linear(2, 2).weight.is_cuda",
+    "x = torch.empty(2, pin_memory=True).pin_memory(); assert x.cuda(non_blocking=True).is_cuda",
+    "with torch.autocast('cuda'): x = torch.ones(2, 2).cuda(); assert (x @ x).dtype == torch.half",
+    "with torch.cuda.amp.autocast(): assert torch.is_autocast_enabled()",
+    "assert torch.cuda.amp.GradScaler().is_enabled()",
+    "torch.manual_seed(0); torch.cuda.manual_seed_all(0); torch.cuda.set_device(0)",
+    "g = torch.Generator('cuda').manual_seed(0); torch.randn(2, device='cuda', generator=g)",
+    "torch.save(mib(1, 'cuda'), 'x.pt'); assert torch.load('x.pt', map_location='cuda').is_cuda",
+    "e = torch.cuda.Event(enable_timing=True); e.record(); assert e.elapsed_time(e) == 0",
+    "assert 'A100' in torch.cuda.get_device_name() and torch.cuda.is_bf16_supported()",
+    "with torch.cuda.device(0), torch.cuda.nvtx.range('x'), torch.random.fork_rng(): pass",
+    "assert torch.ones(2).type(torch.cuda.FloatTensor).is_cuda",
+    "assert torch.cuda.FloatTensor([1, 2]).is_cuda and torch.cuda.LongTensor(3).shape == (3,)",
+    "m = nn.Linear(2, 2).cuda(); m(m.weight).sum().backward(); "
+    "torch.optim.Adam(m.parameters(), fused=True).step()",
+    "m = nn.DataParallel(nn.Linear(2, 2)).cuda(); assert m(torch.ones(4, 2).cuda()).is_cuda",
+    "x = torch.ones(2, device='cuda', requires_grad=True); "
+    "torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).sum().backward()",
+    "x = torch.ones(2).cuda(); torch.testing.assert_close(x, x.clone()); print(x)",
+    "with torch.autocast('cuda'): nn.LSTM(8, 8).cuda()(torch.ones(2, 2, 8).cuda())",
+    "torch.backends.cudnn.benchmark = False; assert nn.LSTM(2, 2).cuda()(torch.ones(1, 2).cuda())",
+    "w = nn.Linear(2, 2).cuda().weight; assert not w.cpu().is_cuda and w.is_cuda and w.is_leaf",
+    "w = nn.Parameter(torch.ones(2)); w.cuda().sum().backward(); assert w.is_cpu and w.grad.is_cpu",
+    "m = nn.Linear(2, 2); w = m.weight; assert m.cuda().weight is w and w.is_cuda",
+    "m = nn.Linear(2, 2); assert m(torch.ones(2)).is_cpu and m.weight.is_cpu",
+    "m = nn.LazyLinear(2).cuda(); assert m.weight.is_cuda; m(mib(1, 'cuda').float()); "
+    "assert m.weight.is_cuda",
+    "torch.save([mib(1, 'cuda'), mib(1)], 'x.pt'); "
+    "assert [x.is_cuda for x in torch.load('x.pt')] == [True, False]",
+    "x = torch.ones(2).cuda(); assert x.type() == 'torch.cuda.FloatTensor'; "
+    "assert x.type('torch.LongTensor').type() == 'torch.LongTensor'",
+    "assert torch._C._nn._parse_to('cuda')[0] == torch.device('cuda')",
+    "assert torch.cuda.get_device_properties(0).L2_cache_size == 40 * 2**20",
+    "p = torch.cuda.get_device_properties(0); "
+    "assert 2 * p.memory_clock_rate * 1e3 * p.memory_bus_width / 8 == 1555e9",
+    "assert torch.tensor([0, 2, 2]).cuda().histc(3, 0, 2).tolist() == [1, 0, 2]",
+    "x = torch.ones(1, 1, 4, 4, device='cuda').half(); "
+    "assert nn.functional.interpolate(x, 2, mode='bilinear', antialias=True).sum() == 4",
+    "torch.cuda.set_sync_debug_mode('warn'); assert torch.cuda.get_sync_debug_mode() == 1",
+    "x = torch.ones(2, 2).cuda(); x @ x; del x; torch._C._cuda_clearCublasWorkspaces(); "
+    "assert torch.cuda.memory_allocated() == 0",
+    "import inspect; from torch.utils.data import DataLoader as L; "
+    "assert 'dataset' in inspect.signature(L).parameters and L([1], pin_memory=True).pin_memory",
+    "torch.jit.script(nn.MultiheadAttention(4, 2))",
+    "torch.jit.trace(lambda x: x.view(x.size(0) * 2, -1), torch.ones(4, 2))",
+    "from torch.testing._internal.two_tensor import TwoTensor; "
+    "x = TwoTensor(mib(1, 'cuda'), mib(1, 'cuda')); assert (x + 1).is_cuda and x.cuda() is x",
+    "import torch.distributed as d; from torch.distributed.fsdp import FullyShardedDataParallel "
+    "as F; d.init_process_group('nccl', store=d.HashStore(), rank=0, world_size=1); "
+    "F(nn.Linear(2, 2).cuda(), device_id=0).state_dict(); d.destroy_process_group()",
+]
+
+
+@pytest.mark.parametrize("measuring", [["--gpu-budget"], [REDIRECT]])
+def test_idioms(predicting, measuring):
+    tests = (f"def test_{n}():\n    {code}\n" for n, code in enumerate(IDIOMS))
+    predicting.write("pytestmark = pytest.mark.gpu_budget(mb=100)\n" + "".join(tests))
+    result = predicting.run(*measuring)
+    reasons = dict(zip(IDIOMS, (test.reason for test in result.tests.values()), strict=True))
+    assert {code: reason for code, reason in reasons.items() if reason} == {}
+
+
+def test_what_is_counted_without_being_moved_is_said(predicting):
+    predicting.write("""
+        pytestmark = pytest.mark.gpu_budget(mb=100)
+        def test_unmoved(): nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+        def test_mixed(): torch.ones(2).cuda() + torch.ones(2)
+        def test_right():
+            model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout()).cuda()
+            output = model(torch.ones(2, 2).cuda())[[0, 1]] * torch.tensor(2.0)
+            nn.functional.cross_entropy(output, torch.tensor([0, 1]).cuda()).cpu().backward()
+            torch.optim.Adam(model.parameters()).step()
+    """)
+    (unmoved,), (mixed,), right = (t.warnings for t in predicting.check().tests.values())
+    assert "as if it were there, at test_it.py:" in unmoved
+    assert "a host tensor met one on the GPU" in mixed and "torch.ones(2).cuda() +" in mixed
+    assert right == []
+
+
+def test_weights_that_are_offloaded_take_turns_on_the_card(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(mb=100)
+        def test_it():
+            for weight in [nn.Parameter(torch.ones(3 * 2**20)) for _ in range(4)]:
+                weight.to("cuda")
+    """)
+    assert predicting.check().tests["test_it"].peak == 12
+
+
+def test_what_a_subclass_does_inside_an_operator_counts(predicting):
+    predicting.write("""
+        class Packed(torch.Tensor):
+            def __new__(cls, codes):
+                return cls._make_wrapper_subclass(cls, codes.shape, device=codes.device)
+            def __init__(self, codes): self.codes = codes
+            def __tensor_flatten__(self): return ["codes"], None
+            @classmethod
+            def __torch_dispatch__(cls, func, types, args, kwargs=None):
+                return func(args[0].codes.float())
+
+        def test_it(profiler): Packed(mib(4, profiler.device)).sum()
+    """)
+    assert predicting.check().tests["test_it"].peak == pytest.approx(4 + 16, abs=0.01)
+
+
+def test_a_triton_kernel_is_interpreted(predicting):
+    pytest.importorskip("triton")
+    predicting.write("""
+        import triton, triton.language as tl
+
+        @triton.autotune([triton.Config({"WIDTH": 8}), triton.Config({"WIDTH": 16})], key=[])
+        @triton.jit
+        def row_sums(source, target, WIDTH: tl.constexpr):
+            row, columns = tl.program_id(0), tl.arange(0, WIDTH)
+            values = tl.load(source + 8 * row + columns, columns < 8, other=0)
+            tl.store(target + row, tl.sum(values))
+
+        def sums(rows):
+            source = torch.arange(rows * 8.0, device="cuda")
+            row_sums[(rows,)](source, target := source.new_empty(rows))
+            return target
+
+        @pytest.mark.gpu_budget(mb=100)
+        def test_values(): assert sums(2).tolist() == [28, 92]
+        @pytest.mark.gpu_budget(mb=200, fake=True)
+        def test_without_data(): sums(3 * 2**20)
+    """)
+    result = predicting.check(fresh=True)
+    assert result.ret == 0 and result.tests["test_without_data"].peak == 9 * 12
+
+
+def test_torchs_memory_functions_read_the_prediction(predicting):
+    predicting.write("""
+        SHARED = mib(10).cuda()
+        @pytest.mark.gpu_budget(mb=100)
+        def test_it():
+            assert SHARED.is_cuda and torch.cuda.memory_allocated() == 10 * 2**20
+            mib(40, "cuda")
+            assert torch.cuda.max_memory_allocated() == 50 * 2**20
+            with torch.cuda.stream(torch.cuda.Stream()):
+                mib(20, "cuda")
+            assert torch.cuda.memory_reserved() == 70 * 2**20
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            assert torch.cuda.max_memory_reserved() == 10 * 2**20
+    """)
+    result = predicting.check()
+    assert (result.ret, result.tests["test_it"].peak) == (0, 50)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch.distributed.init_process_group('nccl', rank=0, world_size=2)",
+        "torch.cuda.CUDAGraph()",
+        "torch.ones(1).to('cuda:1')",
+        "torch.ops.team.on_cuda(torch.ones(1).cuda())",
+    ],
+)
+def test_what_cannot_be_stood_in_for_names_the_line(predicting, code):
+    predicting.write(f"""
+        @pytest.mark.gpu_budget(mb=100)
+        def test_it(request):
+            library = torch.library.Library("team", "FRAGMENT")
+            request.addfinalizer(library._destroy)
+            library.define("on_cuda(Tensor x) -> Tensor")
+            library.impl("on_cuda", torch.clone, "CUDA")
+            {code}
+    """)
+    result = predicting.check()
+    result.assert_outcomes(failed=1)
+    assert "A predicted GPU cannot stand in for" in result.text
+    assert f"at test_it.py:18: {code}" in result.text
+
+
+@pytest.mark.skipif(not COMPILES_UNDER_MODE, reason="this torch is too old for that")
+@pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
+def test_compiled_code_is_redirected(predicting):
+    predicting.write("""
+        class Net(nn.Linear):
+            def forward(self, x):
+                with torch.autocast("cuda", torch.bfloat16):
+                    y = super().forward(x)
+                return y + torch.ones(8, device="cuda") + torch.ones(8, device=x.device)
+
+        def test_it(profiler):
+            model = torch.compile(Net(8, 8).cuda(), fullgraph=True)
+            x = torch.ones(4, 8).cuda()
+            assert profiler(lambda: model(x).sum().backward(), steps=30).peak_mb > 16
+            assert model(x).is_cuda
+    """)
+    predicting.check(fresh=True).assert_outcomes(passed=1)
+
+
+def test_fresh_runs_are_redirected_too(predicting):
+    predicting.ini()
+    predicting.use_virtual_clock()
+    predicting.write("""
+        def test_it(profiler, spend):
+            profiler(lambda: (mib(2).cuda(), spend(knob("MS", 10))))
+    """)
+    predicting.update()
+    assert predicting.check(MS=15).tests["test_it"].verdicts == {
+        "memory": "pass",
+        "leak": "pass",
+        "work": "pass",
+        "time": "fail",
+    }
