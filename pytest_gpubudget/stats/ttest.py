@@ -58,7 +58,7 @@ def change(new: Sequence[float], old: Sequence[float]) -> float:
 
 def spread(sample: Sequence[float]) -> float:
     """The standard deviation, as a share of the centre."""
-    return statistics.stdev(_logs(sample))
+    return statistics.stdev(map(math.log, sample))
 
 
 def welch(new: Sequence[float], old: Sequence[float], drift: float = 0.0) -> TTest:
@@ -74,7 +74,7 @@ def welch(new: Sequence[float], old: Sequence[float], drift: float = 0.0) -> TTe
     variance = sum(part for part, _ in parts) + drift**2
     # Welch-Satterthwaite. The drift is assumed, not estimated, so it has no term here.
     doubt = sum((part / variance) ** 2 / freedom for part, freedom in parts) if variance else 0
-    difference = statistics.fmean(_logs(new)) - statistics.fmean(_logs(old))
+    difference = statistics.fmean(map(math.log, new)) - statistics.fmean(map(math.log, old))
     return TTest(difference, math.sqrt(variance), 1 / max(doubt, 1e-6))
 
 
@@ -86,7 +86,3 @@ def paired(new: Sequence[float], old: Sequence[float], drift: float = 0.0) -> TT
 
 def _as_change(log: float) -> float:
     return math.expm1(min(log, 700))
-
-
-def _logs(sample: Sequence[float]) -> list[float]:
-    return [math.log(value) for value in sample]
