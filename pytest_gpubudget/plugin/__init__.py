@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 from _pytest.config import ConftestImportFailure
 
-from pytest_gpubudget.plugin import marker, options, rooting
+from pytest_gpubudget.plugin import marker, options
 
 if TYPE_CHECKING:
     import torch
@@ -33,8 +33,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str]
 ) -> Generator[None, object, object]:
-    if rooting.start_again_if_misled(early_config, args):
-        return (yield)
+    if any(arg.startswith("--gpu-budget-") for arg in args):
+        from pytest_gpubudget.plugin.rooting import start_again_if_misled
+
+        if start_again_if_misled(early_config, args):
+            return (yield)
     if "PYTEST_XDIST_WORKER" in os.environ and options.leaves_the_card_open(early_config):
         from pytest_gpubudget.plugin.spreading import spread
 
