@@ -1,6 +1,6 @@
 """What the plugin costs, and that it changes nothing.
 
-python benchmarks/overhead.py    # about six minutes on two cores
+python benchmarks/overhead.py    # about 13 minutes on two cores
 """
 
 import hashlib
