@@ -1,6 +1,6 @@
 """False alarms, catches and inconclusive checks of the timing gate, beside two peers.
 
-    python benchmarks/error_rates.py stored      # about an hour; --rounds 0 for the cost alone
+    python benchmarks/error_rates.py stored      # ten minutes a round; --rounds 0: the cost alone
     python benchmarks/error_rates.py revision    # about 30 minutes
 
 Every figure comes from the real command in fresh processes, and only `time` checks count.
@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -104,7 +105,7 @@ def calibrated(suite):
     return {"LOOPS": json.dumps(dict(map(json.loads, lines)))}
 
 
-def stored(suite, tally, rounds, with_peers):
+def stored(suite, tally, rounds, with_peers, unchanged):
     slowed = calibrated(suite)
     for turn in range(rounds):
         recorded_loaded = turn % 2 == 1
@@ -114,7 +115,7 @@ def stored(suite, tally, rounds, with_peers):
             old = peer_times(suite) if with_peers else None
         (recorded,) = (json.loads(p.read_text()) for p in suite.glob("baselines/time/*/*.json"))
         facts = {"baseline": turn, "recorded": recorded["tests"]}
-        # A slowed run and five unchanged ones. Over four baselines, each crosses both conditions.
+        # A slowed run and some unchanged ones. Over four baselines, each crosses both conditions.
         flipped = turn // 2 % 2 == 1
         with load(flipped):
             cases = some_cases(turn, 2, long_ones=True)
@@ -122,7 +123,7 @@ def stored(suite, tally, rounds, with_peers):
             tally.add_checks(report, True, flipped, **facts)
             if old:
                 tally.add_peers(peer_times(suite, **slowed), old, True)
-        for index in range(5):
+        for index in range(unchanged):
             with load(is_loaded := (index % 2 == 1) != flipped):
                 report = run_gate(suite, suite, *GATE, "--gpu-budget", "-k", "test_gate")
                 tally.add_checks(report, False, is_loaded, **facts)
@@ -133,7 +134,7 @@ def stored(suite, tally, rounds, with_peers):
     cost(suite, ["--update-baselines"], "--gpu-budget")
 
 
-def revision(suite, tally, rounds, with_peers):
+def revision(suite, tally, rounds, with_peers, unchanged):
     identity = ("-c", "user.name=benchmark", "-c", "user.email=benchmark@example.com")
     for command in (("init", "-q"), ("add", "."), ("commit", "-qm", "unchanged")):
         subprocess.run(["git", *identity, *command], cwd=suite, check=True)
@@ -182,6 +183,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=["stored", "revision"])
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--unchanged", type=int, default=5, help="runs against each baseline")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--log", type=Path, help="append every check to this file, as JSON lines")
     arguments = parser.parse_args()
@@ -191,7 +193,8 @@ def main():
         suite = Path(folder)
         shutil.copy(ROOT / "benchmarks/timing_suite.py", suite / "test_suite.py")
         (suite / "pytest.ini").write_text("[pytest]\nmarkers = gpu_budget\n")
-        run = stored if arguments.mode == "stored" else revision
+        is_stored = arguments.mode == "stored"
+        run = partial(stored, unchanged=arguments.unchanged) if is_stored else revision
         run(suite, Tally(arguments.log), arguments.rounds, not arguments.no_peers)
 
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from time import perf_counter
 
 import torch
 from torch import add, layer_norm, mm, tanh
@@ -18,7 +19,7 @@ from pytest_gpubudget.tracking import internals
 
 _ROUNDS = 2
 #: Not timed. Wide vector units doze off, so the first product's time depends on how the step ended.
-_WAKING_PRODUCTS = 2
+_WAKING_PRODUCTS, _WAKING_S = 2, 0.004
 # Flat, since new containers would change when the garbage collector runs.
 _TEXT = json.dumps({f"key {n}": n * 0.37 if n % 2 else f"value {n}" for n in range(150)})
 
@@ -43,6 +44,14 @@ def time_reference() -> dict[str, float]:
             part()
             times[name] += max(clock.cpu_time() - began, 1e-9) / _ROUNDS
         return times
+
+
+def wake_threads(step_s: float) -> None:
+    """A core that idled through the serial end of a step is slow for some milliseconds."""
+    until = perf_counter() + min(_WAKING_S, step_s / 5)
+    with _undisturbed():
+        while torch.get_num_threads() > 1 and perf_counter() < until:
+            _parts()["products"]()
 
 
 def time_python() -> float:

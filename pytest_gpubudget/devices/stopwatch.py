@@ -24,7 +24,7 @@ class StepTime(NamedTuple):
 class Stopwatch:
     """Times a stretch of steps. Nothing but the step lies between its two clock readings."""
 
-    on_gpu = False
+    on_gpu = wakes_threads = False
     #: The steps between two waits for the device.
     block = 1
 
@@ -82,6 +82,9 @@ class Stopwatch:
         self._since_reference_s += sum(step.wall_s for step in steps)
         is_due = len(self.steps) < _DENSE_STEPS or self._since_reference_s >= _STRETCH_S
         if self._with_reference and is_due:
+            if self.wakes_threads and not self.on_gpu:
+                reference.wake_threads(steps[-1].wall_s)
+                waits = self._scheduler.waits()
             self._time_reference(waits)
         self.steps += [step._replace(reference_s=self._reference) for step in steps]
 

@@ -54,7 +54,7 @@ class Recording:
         self.warmup = 0
         self._backend = backend
         self._block = 1 if manner.step_by_step else BLOCK
-        self._one_thread_of = manner.one_thread_of
+        self._one_thread_of, self._is_former = manner.one_thread_of, manner.is_former
         self._is_narrowed = False
         self._host = host
         #: Where the reported steps end, if some were taken only for the timing gate.
@@ -104,6 +104,7 @@ class Recording:
         self._overhead_before_s = self._overhead_after_s = self._backend.overhead_s()
         self.sections_waited_s = 0.0
         self.stopwatch = self._backend.stopwatch(with_reference, self._block)
+        self.stopwatch.wakes_threads = not self._is_former
 
     @property
     def is_rising(self) -> bool:

@@ -216,8 +216,8 @@ class Manner:
     step_by_step: bool = False
     #: If the code gives torch this many threads, the steps are timed on one.
     one_thread_of: int | None = None
-    #: As for a baseline without `own_threads`: the heap keeps large buffers too, and optimizers
-    #: pay for the predicted GPU.
+    #: As for a baseline without `own_threads`: the heap keeps large buffers too, optimizers pay
+    #: for the predicted GPU, and no thread is woken before the reference step.
     is_former: bool = False
 
 
