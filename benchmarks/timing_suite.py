@@ -37,7 +37,7 @@ def transformer(size):
 
 
 def long_cnn(size):
-    return cnn(544 * size)
+    return cnn(504 * size)
 
 
 CASES = [(model, size) for size in range(4, 11) for model in (mlp, cnn, transformer)][:19]

@@ -22,6 +22,7 @@ from pytest_gpubudget.model.details import Category
 from pytest_gpubudget.model.errors import RunError
 from pytest_gpubudget.model.measurement import Manner, Measured, Measurement
 from pytest_gpubudget.model.settings import Settings
+from pytest_gpubudget.system.heap import MAPPED_BYTES
 
 
 class RunSource(Protocol):
@@ -89,7 +90,11 @@ class Trial:
         self.old_composition: dict[str, CompositionBaseline | None] = {}
         self.old_profile: Callable[[str], ProfileBaseline | None] = lambda name: None
         self._instrumented: dict[bool, Measured | RunError] = {}
-        self.samples = [TimedRuns(m.name, m.run, m.work) for m in measurements if m.run is not None]
+        self.samples = [
+            TimedRuns(m.name, m.run, m.work, maps_buffers=_maps_buffers(m))
+            for m in measurements
+            if m.run is not None
+        ]
         #: The floor of the timing gate; None if times are not gated.
         self.slowdown = settings.slowdown if settings.rerun else None
         #: As that, for a test that is not run again.
@@ -213,6 +218,15 @@ class Trial:
         if leak.is_judged(measurement, self.settings):
             rates = leak.baseline_of(measurement, rates)
         return structs.replace(baseline, composition=composition, leak_bytes=rates)
+
+
+def _maps_buffers(measurement: Measurement) -> bool:
+    found = measurement.composition if measurement.memory.source != "measured" else None
+    return (
+        any(each.size_bytes >= MAPPED_BYTES * each.count for each in found.tensors)
+        if found
+        else False
+    )
 
 
 def merged(own: Measurement, instrumented: Measurement) -> Measurement:

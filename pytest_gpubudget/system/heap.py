@@ -14,9 +14,10 @@ from functools import cache
 from pytest_gpubudget.model.units import MIB
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+MAPPED_BYTES = 32 * MIB
 
 # glibc's settings cannot be read back. These are the ones that it adapts to by itself.
-_ORDINARY = {_TRIM_THRESHOLD: 64 * MIB, _MMAP_THRESHOLD: 32 * MIB, _MMAP_MAX: 65536}
+_ORDINARY = {_TRIM_THRESHOLD: 64 * MIB, _MMAP_THRESHOLD: MAPPED_BYTES, _MMAP_MAX: 65536}
 
 
 def reset() -> None:

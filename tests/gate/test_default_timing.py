@@ -5,6 +5,12 @@ import platform
 
 import pytest
 
+from pytest_gpubudget import Profiler
+from pytest_gpubudget.devices import reference
+from pytest_gpubudget.devices.cpu import CpuBackend
+from pytest_gpubudget.measure.meter import Meter
+from pytest_gpubudget.model.measurement import Manner
+
 THREADED = """
     def test_it(profiler, spend):
         torch.set_num_threads(int(knob("THREADS", 2)))
@@ -53,6 +59,26 @@ def test_a_step_that_threads_help_much_is_timed_on_all(timed):
     assert (stored(timed)["threads"], stored(timed)["raw_ms"][0]) == (8, 110)
     assert verdict(timed.check(**knobs)) == "pass"
     assert verdict(timed.check(**knobs, SERIAL=10 + 0.2 * 110)) == "fail"
+
+
+@pytest.mark.parametrize("size, runs", [(31, 1), (32, 3)])
+def test_a_first_look_clears_no_step_whose_buffers_are_mapped_anew(timed, size, runs):
+    timed.write(f"""
+        def test_it(profiler, spend):
+            profiler(lambda: (spend(100), torch.empty({size} * 2**18)), steps=25, warmup=0)
+    """)
+    timed.update()
+    assert verdict(timed.check()) == "pass" and len(timed.processes("ran")) == runs
+
+
+@pytest.mark.parametrize("is_former", [False, True])
+def test_threads_are_woken_unless_the_baseline_was_taken_without(monkeypatch, is_former):
+    woken = []
+    monkeypatch.setattr(reference, "wake_threads", woken.append)
+    manners = {"default": Manner(is_former=is_former)}
+    meter = Meter(CpuBackend(), tracks=False, with_reference=True, manners=manners)
+    Profiler("cpu", meter=meter)(lambda: None, steps=5, warmup=0)
+    assert len(woken) == (0 if is_former else 5)
 
 
 def test_a_time_on_all_threads_from_an_earlier_release_still_holds(timed):

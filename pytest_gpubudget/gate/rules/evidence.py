@@ -45,6 +45,8 @@ class TimedRuns:
     manner: Manner = field(default_factory=Manner)
     #: As in `TimeBaseline`.
     speedup: float | None = None
+    #: What a buffer that glibc maps anew costs depends on the history of the process's heap.
+    maps_buffers: bool = False
 
     def time_in(self, manner: Manner) -> None:
         """Drops the runs that were timed in another."""
@@ -153,7 +155,7 @@ class Evidence:
             return False
         first = self.samples.first
         is_unlike = first.was_predicting or first.was_traced or self.samples.is_first_unlike
-        can_clear = count > 1 or not (count or is_unlike)
+        can_clear = count > 1 or not (count or is_unlike or self.samples.maps_buffers)
         if can_clear and ttest.change(self.most, self.old) * self.shrinking < slowdown / 2:
             return False
         if count < RUNS // 2:
