@@ -90,11 +90,8 @@ class Trial:
         self.old_composition: dict[str, CompositionBaseline | None] = {}
         self.old_profile: Callable[[str], ProfileBaseline | None] = lambda name: None
         self._instrumented: dict[bool, Measured | RunError] = {}
-        self.samples = [
-            TimedRuns(m.name, m.run, m.work, maps_buffers=_maps_buffers(m))
-            for m in measurements
-            if m.run is not None
-        ]
+        timed = ((m, m.run) for m in measurements if m.run is not None)
+        self.samples = [TimedRuns(m.name, r, m.work, maps_buffers=_maps(m)) for m, r in timed]
         #: The floor of the timing gate; None if times are not gated.
         self.slowdown = settings.slowdown if settings.rerun else None
         #: As that, for a test that is not run again.
@@ -220,13 +217,10 @@ class Trial:
         return structs.replace(baseline, composition=composition, leak_bytes=rates)
 
 
-def _maps_buffers(measurement: Measurement) -> bool:
-    found = measurement.composition if measurement.memory.source != "measured" else None
-    return (
-        any(each.size_bytes >= MAPPED_BYTES * each.count for each in found.tensors)
-        if found
-        else False
-    )
+def _maps(measurement: Measurement) -> bool:
+    composition, is_on_the_host = measurement.composition, measurement.memory.source != "measured"
+    groups = composition.tensors if composition and is_on_the_host else ()
+    return any(each.size_bytes >= MAPPED_BYTES * each.count for each in groups)
 
 
 def merged(own: Measurement, instrumented: Measurement) -> Measurement:

@@ -311,7 +311,8 @@ class Tracer(Tracker):
         # What comes only of a model that was never moved is on the device no more than that.
         is_own = is_given or bool(tagged) or bool(CALL.on_device)
         if not inputs:
-            is_own = is_own or any(map(self.was_given, _owners(CALL.args)))
+            owners = (owner for each in tensors_in(CALL.args) for owner, _ in memory_of(each))
+            is_own = is_own or any(map(self.was_given, owners))
         if CALL.on_device is not None:
             return CALL.on_device, is_own
         if not uses and not tensors_in(args):  # Such as a buffer that a function makes for itself.
@@ -417,10 +418,6 @@ def _adds_a_bias(operator: Operator, args: Any) -> bool:
     """Such a product goes to cuBLASLt."""
     is_product = operator.name in ("addmm", "_addmm_activation")
     return is_product and args[0].dim() == 1 and min(args[2].shape) > 1
-
-
-def _owners(args: Any) -> list[Any]:
-    return [owner for tensor in tensors_in(args) for owner, _ in memory_of(tensor)]
 
 
 def _has_unusual(values: Iterable[Any]) -> bool:

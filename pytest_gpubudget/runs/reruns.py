@@ -109,15 +109,13 @@ class FreshRunSource:
             for side in sides:
                 side.send(request)
             # Both set up their fixtures at once. From the test's first step on, only one runs.
-            replies = [side.receive(self._patience_s()) for side in sides]
+            # One that takes too long is taken to be waiting for what the other holds.
+            patience_s = min(self.timeout_s, _PATIENCE_S + 3 * self.took_s)
+            replies = [side.receive(patience_s) for side in sides]
             while waiting := [n for n, reply in enumerate(replies) if reply == TURN]:
                 for n in chance.sample(waiting, len(waiting)):
                     replies[n] = sides[n].ask(TURN, self.timeout_s)
         return unwrapped(replies[0]), unwrapped(replies[1])
-
-    def _patience_s(self) -> float:
-        """After this, a side is taken to be waiting for what the other holds."""
-        return min(self.timeout_s, _PATIENCE_S + 3 * self.took_s)
 
     def _alone(self, revision: bool, request: Request, index: int) -> Measured:
         with self._worker(revision, index) as worker:

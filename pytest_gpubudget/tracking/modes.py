@@ -1,8 +1,7 @@
 """Putting torch's modes on and off without disturbing those of the user."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
@@ -40,17 +39,3 @@ def function_modes() -> list[TorchFunctionMode]:
     """Innermost last."""
     count = internals.len_torch_function_stack()
     return [internals.get_function_stack_at(index) for index in range(count)]
-
-
-def eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable`, at a tenth of its cost, for a kernel that is called from C++."""
-
-    def without_compiling(*args: Any, **kwargs: Any) -> Any:
-        compiler = internals.set_eval_frame(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            internals.set_eval_frame(compiler)
-
-    internals.skip_code(without_compiling.__code__)
-    return without_compiling

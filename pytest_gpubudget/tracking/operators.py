@@ -47,9 +47,8 @@ class Operator:
         #: As in `mm`; and as in `aten::mm`, or None if it is no work.
         self.name: str = getattr(func, "__name__", "").partition(".")[0]
         is_work = is_torchs and func.namespace not in ("profiler", "prim")
+        is_work = is_work and self.name not in _UNCOUNTED
         self.label = f"{func.namespace}::{self.name}" if is_work else None
-        if self.name in _UNCOUNTED:
-            self.label = None
         self.is_view: bool = is_torchs and func.is_view
         #: The first argument that it reads whole; None if it moves no data.
         self.reads_from: int | None = None

@@ -15,7 +15,6 @@ from pytest_gpubudget.predict.kernels import indexing, norms
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import RELEASE, suggest_memory_format
-from pytest_gpubudget.tracking.modes import eager
 from pytest_gpubudget.tracking.operators import (
     are_ordinary,
     by_name,
@@ -207,7 +206,7 @@ class Composites:
     @contextmanager
     def installed(self) -> Iterator[None]:
         devices = [*internals.find("get_foreach_kernels_supported_devices")(), "cpu"]
-        kernels = {func: eager(kernel) for func, kernel in self._kernels.items()}
+        kernels = {func: torch.compiler.disable(kernel) for func, kernel in self._kernels.items()}
         with (
             overriding("AutogradCPU", kernels),
             internals.replaced("get_foreach_kernels_supported_devices", lambda: devices),
