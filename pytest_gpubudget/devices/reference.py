@@ -19,7 +19,9 @@ from pytest_gpubudget.tracking import internals
 
 _ROUNDS = 2
 #: Not timed. Wide vector units doze off, so the first product's time depends on how the step ended.
-_WAKING_PRODUCTS, _WAKING_S = 2, 0.004
+_WAKING_PRODUCTS = 2
+#: The most that waking the threads may take.
+_WAKING_S = 0.004
 # Flat, since new containers would change when the garbage collector runs.
 _TEXT = json.dumps({f"key {n}": n * 0.37 if n % 2 else f"value {n}" for n in range(150)})
 

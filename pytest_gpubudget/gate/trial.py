@@ -91,7 +91,9 @@ class Trial:
         self.old_profile: Callable[[str], ProfileBaseline | None] = lambda name: None
         self._instrumented: dict[bool, Measured | RunError] = {}
         timed = ((m, m.run) for m in measurements if m.run is not None)
-        self.samples = [TimedRuns(m.name, r, m.work, maps_buffers=_maps(m)) for m, r in timed]
+        self.samples = [
+            TimedRuns(m.name, r, m.work, maps_buffers=_maps_buffers(m)) for m, r in timed
+        ]
         #: The floor of the timing gate; None if times are not gated.
         self.slowdown = settings.slowdown if settings.rerun else None
         #: As that, for a test that is not run again.
@@ -217,7 +219,7 @@ class Trial:
         return structs.replace(baseline, composition=composition, leak_bytes=rates)
 
 
-def _maps(measurement: Measurement) -> bool:
+def _maps_buffers(measurement: Measurement) -> bool:
     composition, is_on_the_host = measurement.composition, measurement.memory.source != "measured"
     groups = composition.tensors if composition and is_on_the_host else ()
     return any(each.size_bytes >= MAPPED_BYTES * each.count for each in groups)

@@ -149,7 +149,7 @@ class Collectives:
         if (backward := internals.current_graph_task_id()) != self._backward:
             self._release_buckets()
         self._backward, result = backward, run()
-        # FixtureTensors any other work would keep tensors alive that its caller is done with.
+        # Holding any other work would keep tensors alive that its caller is done with.
         node = type(nodes.running()[0]).__name__
         if backward != -1 and node in ("AccumulateGrad", "NoneType") and (work := _work(result)):
             self._reducing.append(work)

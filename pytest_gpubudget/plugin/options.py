@@ -22,50 +22,113 @@ PLAIN_VARIABLE = "GPUBUDGET_PLAIN"
 
 def add_to(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpubudget", "GPU memory budgets and timing baselines")
-
-    def add(name: str, about: str, *aliases: str, **more: Any) -> None:
-        """A flag, unless it is told what it takes."""
-        more = {"dest": f"gpubudget{name}".replace("-", "_")} | more
-        more |= {} if more.keys() & {"metavar", "choices"} else {"action": "store_true"}
-        group.addoption(*aliases, f"--gpu-budget{name}", help=about, **more)
-
-    about = "Measure, enforce budgets and compare with baselines. Never writes a baseline."
-    add("", about)
-    about = "Measure, enforce budgets, and write the baselines of the tests that pass."
-    add("-update", about, "--update-baselines")
-    about = "Compare with a git revision, measured now, side by side. Needs no stored baseline."
-    add("-against", about, metavar="REF")
-    about = "When a fresh run counts as hung. Default: 60 plus ten times the test's own time. It"
-    about += " also limits a test on several ranks, for which the default is 600."
-    add("-timeout", about, metavar="SECONDS")
-    about = "auto (the default), cpu, cuda or cuda:N. A missing device is a usage error."
-    add("-device", about, default="auto", metavar="DEVICE")
-    about = "Card to predict for without a GPU: A100 (the default), H100, T4, RTX4090... 'none' "
-    about += "judges plain CPU tensor bytes."
-    add("-gpu", about, metavar="NAME")
-    about = "Without a GPU, every test finds the predicted one: also tests that are not "
-    about += "measured, and in a run that measures nothing."
-    add("-redirect-cuda", about, dest="gpubudget_redirect")
-    about = "detailed adds per-layer figures and call stacks to passing tests too."
-    add("-level", about, default="basic", choices=("basic", "detailed"), type=str.lower)
-    about = "A missing baseline fails, and so do a check that is inconclusive for another reason"
-    about += " than noise, and a run that measured nothing."
-    add("-strict", about)
-    about = "An inconclusive check fails too: for a quiet, dedicated runner."
-    add("-fail-inconclusive", about)
-    about = "Where baselines are kept. Default: baselines/ under the root directory."
-    add("-baselines", about, metavar="DIR")
-    about = "With --update-baselines: drop the baselines of tests that no longer exist."
-    add("-prune", about)
-    about = "Write a report; repeatable. FORMAT is json, md or html, which a file's ending can "
-    about += "give, or chrome, tensorboard, pytest-benchmark or github-action-benchmark."
-    add("-report", about, action="append", default=[], metavar="[FORMAT:]PATH")
-    about = "With --gpu-budget: write the baselines that would accept the failures there."
-    add("-candidates", about, metavar="DIR")
-    about = "Take eight fresh runs of every timed test, for `gpubudget compare` to go by."
-    add("-full-runs", about)
-    about = "On GitHub Actions, write no job summary, annotations or candidate baselines."
-    add("-no-github", about)
+    group.addoption(
+        "--gpu-budget",
+        dest="gpubudget",
+        action="store_true",
+        help="Measure, enforce budgets and compare with baselines. Never writes a baseline.",
+    )
+    group.addoption(
+        "--update-baselines",
+        "--gpu-budget-update",
+        dest="gpubudget_update",
+        action="store_true",
+        help="Measure, enforce budgets, and write the baselines of the tests that pass.",
+    )
+    group.addoption(
+        "--gpu-budget-against",
+        dest="gpubudget_against",
+        metavar="REF",
+        help="Compare with a git revision, measured now, side by side. Needs no stored baseline.",
+    )
+    group.addoption(
+        "--gpu-budget-timeout",
+        dest="gpubudget_timeout",
+        metavar="SECONDS",
+        help="When a fresh run counts as hung. Default: 60 plus ten times the test's own time. It"
+        " also limits a test on several ranks, for which the default is 600.",
+    )
+    group.addoption(
+        "--gpu-budget-device",
+        dest="gpubudget_device",
+        default="auto",
+        metavar="DEVICE",
+        help="auto (the default), cpu, cuda or cuda:N. A missing device is a usage error.",
+    )
+    group.addoption(
+        "--gpu-budget-gpu",
+        dest="gpubudget_gpu",
+        metavar="NAME",
+        help="Card to predict for without a GPU: A100 (the default), H100, T4, RTX4090... 'none' "
+        "judges plain CPU tensor bytes.",
+    )
+    group.addoption(
+        "--gpu-budget-redirect-cuda",
+        dest="gpubudget_redirect",
+        action="store_true",
+        help="Without a GPU, every test finds the predicted one: also tests that are not "
+        "measured, and in a run that measures nothing.",
+    )
+    group.addoption(
+        "--gpu-budget-level",
+        dest="gpubudget_level",
+        default="basic",
+        choices=("basic", "detailed"),
+        type=str.lower,
+        help="detailed adds per-layer figures and call stacks to passing tests too.",
+    )
+    group.addoption(
+        "--gpu-budget-strict",
+        dest="gpubudget_strict",
+        action="store_true",
+        help="A missing baseline fails, and so do a check that is inconclusive for another reason"
+        " than noise, and a run that measured nothing.",
+    )
+    group.addoption(
+        "--gpu-budget-fail-inconclusive",
+        dest="gpubudget_fail_inconclusive",
+        action="store_true",
+        help="An inconclusive check fails too: for a quiet, dedicated runner.",
+    )
+    group.addoption(
+        "--gpu-budget-baselines",
+        dest="gpubudget_baselines",
+        metavar="DIR",
+        help="Where baselines are kept. Default: baselines/ under the root directory.",
+    )
+    group.addoption(
+        "--gpu-budget-prune",
+        dest="gpubudget_prune",
+        action="store_true",
+        help="With --update-baselines: drop the baselines of tests that no longer exist.",
+    )
+    group.addoption(
+        "--gpu-budget-report",
+        dest="gpubudget_report",
+        action="append",
+        default=[],
+        metavar="[FORMAT:]PATH",
+        help="Write a report; repeatable. FORMAT is json, md or html, which a file's ending can "
+        "give, or chrome, tensorboard, pytest-benchmark or github-action-benchmark.",
+    )
+    group.addoption(
+        "--gpu-budget-candidates",
+        dest="gpubudget_candidates",
+        metavar="DIR",
+        help="With --gpu-budget: write the baselines that would accept the failures there.",
+    )
+    group.addoption(
+        "--gpu-budget-full-runs",
+        dest="gpubudget_full_runs",
+        action="store_true",
+        help="Take eight fresh runs of every timed test, for `gpubudget compare` to go by.",
+    )
+    group.addoption(
+        "--gpu-budget-no-github",
+        dest="gpubudget_no_github",
+        action="store_true",
+        help="On GitHub Actions, write no job summary, annotations or candidate baselines.",
+    )
 
 
 def validate(config: pytest.Config) -> None:

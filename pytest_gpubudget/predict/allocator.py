@@ -95,12 +95,9 @@ class Allocator:
     def allocate(self, size: int, stream: int = 0) -> Block:
         self._allocations += 1
         tuning = self.tuning
-        if tuning.divisions or not tuning.is_native:
-            size = self._rounded(size)
-        else:
-            size = -(-size // _GRAIN) * _GRAIN or _GRAIN
+        size = self._rounded(size)
         pool = self._pools[size <= _SMALL, stream]
-        block = self._take_cached(pool, size) or self._take(self._reserve(pool, size))
+        block = self._take(self._cached(pool, size) or self._reserve(pool, size))
         if (rest := block.size - size) > 0:
             if size <= _SMALL or block.is_expandable or not tuning.is_native:
                 splits = rest >= _GRAIN or not tuning.is_native
@@ -154,7 +151,7 @@ class Allocator:
                 break
         return _round_up(max(size, 1), _GRAIN)
 
-    def _take_cached(self, pool: _Pool, size: int) -> Block | None:
+    def _cached(self, pool: _Pool, size: int) -> Block | None:
         """The smallest free block that fits."""
         index = bisect_left(pool.free, (size,))
         if index == len(pool.free):
@@ -170,13 +167,7 @@ class Allocator:
         limit = self.tuning.max_split_bytes
         if size >= limit:
             limit = size + self.tuning.max_rounding_bytes
-        if block.size >= limit:
-            return None
-        if pool.unmapped:
-            return self._take(block)
-        del pool.free[index]
-        block.state = _USED
-        return block
+        return block if block.size < limit else None
 
     def _reserve(self, pool: _Pool, size: int) -> Block:
         """A free block from new memory, after making room for it if need be."""

@@ -35,7 +35,7 @@ from pytest_gpubudget.tracking.operators import (
 
 __tracebackhide__ = True
 
-#: SessionReport up to this size are really computed, if their inputs have values.
+#: Results up to this size are really computed, if their inputs have values.
 _REAL_BYTES = MIB
 _OWN_MAPPING_BYTES = 2**14
 _CACHED_SHAPES = 4096

@@ -217,9 +217,7 @@ class Tracer(Tracker):
 
     def _free_all(self, freed: list[Storage]) -> None:
         for storage in freed:
-            if (block := storage.block) is not None:
-                self.ledger.leave(block, storage.was_collected)
-                self.allocator.free(block)
+            self._free(storage.block, storage.was_collected)
 
     def release_workspaces(self) -> None:
         self.backlog.catch_up()
@@ -383,10 +381,8 @@ class Tracer(Tracker):
         if storage.counted_bytes != storage.size_bytes:
             if storage.counted_bytes < 0:
                 storage.is_inferred = is_inferred
-            storage.counted_bytes, at = (
-                storage.size_bytes,
-                (self.origins.phase(), STREAM.number, True),
-            )
+            storage.counted_bytes = storage.size_bytes
+            at = self.origins.phase(), STREAM.number, True
             requests = [(storage, storage.size_bytes)]
             self.backlog.append((self._carry_out, (NO_PLAN, requests, False, at)))
 
@@ -400,9 +396,9 @@ class Tracer(Tracker):
         self.ledger.mark_peak(self._phase)
         return block
 
-    def _free(self, block: Block | None) -> None:
+    def _free(self, block: Block | None, was_collected: bool = False) -> None:
         if block is not None:
-            self.ledger.leave(block)
+            self.ledger.leave(block, was_collected)
             self.allocator.free(block)
 
 

@@ -33,18 +33,25 @@ def step_s_of(measurement: Json, time: Json) -> float:
     return float((not is_narrowed and time.get("value")) or (measurement["step_ms"] or 0) / 1e3)
 
 
+def _checks_of(test: Json, measurement: Json) -> list[Json]:
+    return [c for c in test["checks"] if c["measurement"] in (None, measurement["name"])]
+
+
+def _by_kind(checks: list[Json]) -> dict[str, Json]:
+    return {check["kind"]: check for check in checks}
+
+
 def _shows_tracking(test: Json, measurement: Json) -> bool:
     """Whether the step time that the table shows was taken under tracking."""
-    own = (c for c in test["checks"][::-1] if c["measurement"] in (None, measurement["name"]))
-    time: Json = next((check for check in own if check["kind"] == "time"), {})
+    time = _by_kind(_checks_of(test, measurement)).get("time", {})
     return bool(measurement["step_includes_tracking"]) and math.isclose(
         step_s_of(measurement, time), measurement["step_ms"] / 1e3
     )
 
 
 def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
-    checks = [c for c in test["checks"] if c["measurement"] in (None, measurement["name"])]
-    by_kind = {check["kind"]: check for check in checks}
+    checks = _checks_of(test, measurement)
+    by_kind = _by_kind(checks)
     peak, metric = peak_of(test, measurement)
     memory, time = by_kind.get("memory", {}), by_kind.get("time", {})
 

@@ -27,7 +27,7 @@ class TTest:
     @property
     def interval(self) -> tuple[float, float]:
         reach = self._reach((1 - CONFIDENCE) / 2)
-        return math.expm1(self.difference - reach), math.expm1(min(self.difference + reach, 700))
+        return _as_change(self.difference - reach), _as_change(self.difference + reach)
 
     @property
     def p(self) -> float:
@@ -40,7 +40,7 @@ class TTest:
 
     def detectable(self, alpha: float) -> float:
         """The smallest change that would have had a p below `alpha`."""
-        return math.expm1(min(self._reach(alpha), 700))
+        return _as_change(self._reach(alpha))
 
     def _reach(self, tail: float) -> float:
         from scipy import special
@@ -82,3 +82,7 @@ def paired(new: Sequence[float], old: Sequence[float], drift: float = 0.0) -> TT
     """The paired t-test, for two or more pairs."""
     ratios = [a / b for a, b in zip(new, old, strict=True)]
     return welch(ratios, [1.0, 1.0], drift)
+
+
+def _as_change(log: float) -> float:
+    return math.expm1(min(log, 700))  # More would overflow.

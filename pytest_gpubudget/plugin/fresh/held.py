@@ -1,4 +1,4 @@
-"""FixtureTensors a test's reports back until its outcome is known."""
+"""Holding a test's reports back until its outcome is known."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager

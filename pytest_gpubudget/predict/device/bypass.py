@@ -34,15 +34,17 @@ def for_optimizers(while_predicting: bool = False) -> Iterator[None]:
 
 
 def _parts(while_predicting: bool) -> Iterator[tuple[Any, str, Callable[..., bool]]]:
+    _, chooser = internals.place("default_to_fused_or_foreach")
+    _, method = internals.place("init_group")
     yield Optimizer, "zero_grad", _never
     for kind in vars(torch.optim).values():
         if isinstance(kind, type) and issubclass(kind, Optimizer):
             module, name = sys.modules[kind.__module__], kind.__module__.rpartition(".")[2]
             if name in vars(module) and not while_predicting:
                 yield module, name, _lacks_a_buffer
-            if (chooser := internals.place("default_to_fused_or_foreach")[1]) in vars(module):
+            if chooser in vars(module):
                 yield module, chooser, _never
-            if (method := internals.place("init_group")[1]) in vars(kind):
+            if method in vars(kind):
                 yield kind, method, _lacks_state
 
 
