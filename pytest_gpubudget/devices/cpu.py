@@ -42,7 +42,7 @@ class _BytesTracker(Tracker):
         return operator
 
     def run(
-        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use]
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
     ) -> tuple[Any, list[Use]]:
         self.settle()
         self.count(inputs)  # One that was made out of sight counts from its first use.

@@ -225,7 +225,7 @@ class Tracer(Tracker):
             self._free(self._workspaces.popitem()[1])
 
     def run(
-        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use]
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
     ) -> tuple[Any, list[Use]]:
         if self.ledger.freed or self._undecided:
             self._note_deaths()
@@ -245,7 +245,9 @@ class Tracer(Tracker):
         began = clock.now()
         result = operator.kernel(*args, **kwargs)
         self.kernel_s = clock.now() - began
-        results = result if isinstance(result, (tuple, list)) else (result,)
+        results = (
+            result if type(result) is not Tensor and isinstance(result, tuple | list) else (result,)
+        )
         known = self.ledger.seen
         outputs = self.ledger.look_at(results)
         new = []
@@ -270,7 +272,7 @@ class Tracer(Tracker):
                 new = _as_planned(plan, new, results, outputs) if plan.sizes else new
             if operator.may_work_in_place and works_in_place(operator):
                 new = self._leave_undecided(new, inputs)
-            at = self.origins.phase(), STREAM.number, STREAM.is_main
+            at = phase, STREAM.number, STREAM.is_main
             needs_lt = _HAS_LT_WORKSPACE and _adds_a_bias(operator, args)
             self.backlog.append((self._carry_out, (plan, new, needs_lt, at)))
         return result, outputs
@@ -351,11 +353,13 @@ class Tracer(Tracker):
     ) -> None:
         """Makes an operator's requests. `at` is its phase, its stream and `STREAM.is_main`."""
         self._phase, self._stream, is_main = at
-        scratch = list(map(self._allocate, plan.before))
+        scratch = list(map(self._allocate, plan.before)) if plan.before else []
         for storage, size in reversed(new) if plan.last_result_first else new:
             old, storage.block = storage.block, self._allocate(size, storage)
             if old is not None:
                 self._free(old)
+        if plan is NO_PLAN:
+            return
         if plan.not_derived:
             self.not_derived.add(plan.not_derived)
         scratch += map(self._allocate, plan.after)

@@ -16,7 +16,7 @@ class Backlog(deque[tuple[Callable[..., None], tuple[Any, ...]]]):
     def __init__(self) -> None:
         super().__init__()
         #: From this length it is worked off, though nobody has asked for a figure.
-        self.limit = 1000
+        self.limit = 200
         self.lock = threading.RLock()
 
     def catch_up(self) -> None:

@@ -43,6 +43,7 @@ _NAMES = {
     "torch._C:_distributed_c10d": "FileStore PrefixStore",
     "torch._C:_dynamo.eval_frame": "set_eval_frame",
     "torch._C:_dynamo.guards": "_empty_strided_cpu",
+    "torch._C:_functions": "AccumulateGrad",
     "torch._C:_nn": "_parse_to",
     "torch._decomp.decompositions": "_fused_rms_norm _fused_rms_norm_backward",
     "torch._dynamo.callback:CompilationCallbackHandler": "install_callbacks",

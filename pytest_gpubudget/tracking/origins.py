@@ -14,7 +14,11 @@ from torch.nn.parameter import Parameter, is_lazy
 from pytest_gpubudget.model.details import Category
 from pytest_gpubudget.tracking import internals, nodes
 from pytest_gpubudget.tracking.frames import AUTHORS
-from pytest_gpubudget.tracking.internals import base_of, current_graph_task_id, get_sequence_nr
+from pytest_gpubudget.tracking.internals import (
+    AccumulateGrad,
+    base_of,
+    current_graph_task_id,
+)
 from pytest_gpubudget.tracking.ledger import CallSite, Ledger, Line, Storage, Use
 from pytest_gpubudget.tracking.optimizers import around_each_step
 
@@ -54,10 +58,10 @@ class Origins:
         return "optimizer" if is_stepping else "forward"
 
     def see(
-        self, name: str, inputs: list[Use], outputs: list[Use]
+        self, name: str, inputs: list[Use], outputs: list[Use], phase: str, number: int
     ) -> tuple[CallSite, Category, str, Line | None]:
         """Where an operator was called, what for, in which phase, and backward's line."""
-        phase, records = self.phase(), False
+        records = False
         for tensor, storage in inputs:
             if storage.dtype is None or type(tensor) is Parameter:
                 self._describe(tensor, storage)
@@ -74,7 +78,7 @@ class Origins:
                 self._serve(number)
             cause = (known or site).line
         else:
-            site = self._site_in_forward(records)
+            site = self._site_in_forward(records, number)
         self._latest = source = site
         if self._in_optimizer:
             self._in_closure = node is None and (records or self._in_closure)
@@ -86,7 +90,7 @@ class Origins:
             category = _category(site, inputs)
             if category == "inputs" and name in _COPIES and inputs and inputs[0][1].site.stack:
                 source = inputs[0][1].site  # A moved tensor is what its source was.
-        is_accumulating = node is not None and type(node).__name__ == "AccumulateGrad"
+        is_accumulating = type(node) is AccumulateGrad
         for tensor, storage in outputs:
             if type(tensor) is Parameter:
                 storage.category = "parameters"
@@ -107,7 +111,7 @@ class Origins:
 
     def see_detached(self, args: Any) -> None:
         """A gradient that is kept is not copied, so no other operator tells of it."""
-        if type(nodes.running()[0]).__name__ == "AccumulateGrad":
+        if type(nodes.running()[0]) is AccumulateGrad:
             self._claim(args, "gradients")
 
     def _describe(self, tensor: Tensor, storage: Storage) -> None:
@@ -117,13 +121,12 @@ class Origins:
         if type(tensor) is Parameter:
             storage.category = "parameters"
 
-    def _site_in_forward(self, records: bool) -> CallSite:
+    def _site_in_forward(self, records: bool, number: int) -> CallSite:
         site = self.site_of(sys._getframe(4), of_operator=True)
         sites = self._sites if records else self._functions
         if len(sites) >= _REMEMBERED:
             sites.clear()
-        # If the operator has a node, that has been made by now, with the number before this.
-        is_first = sites.setdefault(get_sequence_nr() - 1, site) is site
+        is_first = sites.setdefault(number, site) is site
         site.awaits_backward = records and is_first
         return site
 
@@ -136,10 +139,9 @@ class Origins:
 
     def line_behind_backward(self) -> Line | None:
         """In backward: the user's line that caused the operator which is running."""
-        node, number = nodes.running()
-        if node is None and current_graph_task_id() == -1:
+        if current_graph_task_id() == -1:
             return None
-        return self._sites.get(number, self._latest).line
+        return self._sites.get(nodes.running()[1], self._latest).line
 
     def _serve(self, number: int) -> None:
         """With the nodes since the one before, whose backward had no operator, as that of `add`."""

@@ -16,6 +16,7 @@ from pytest_gpubudget.tracking.backlog import Backlog
 from pytest_gpubudget.tracking.internals import (
     DisableTorchFunction,
     TorchDispatchMode,
+    get_sequence_nr,
     set_eval_frame,
 )
 from pytest_gpubudget.tracking.ledger import Ledger, Use
@@ -98,13 +99,13 @@ class Tracker(ABC):
 
     @abstractmethod
     def run(
-        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use]
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
     ) -> tuple[Any, list[Use]]:
         """Runs one operator and accounts for its memory. Gives the result, and its tensors."""
 
     def run_view(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Half of all operators are views, which allocate nothing."""
-        return self.run(operator, args, kwargs, self.ledger.look_at(args))[0]
+        return self.run(operator, args, kwargs, self.ledger.look_at(args), self.origins.phase())[0]
 
     @abstractmethod
     def settle(self) -> None:
@@ -147,31 +148,34 @@ class Tracker(ABC):
                 result = self._follow_work(operator, args, kwargs)
             else:
                 result = self.run_view(operator, args, kwargs)
-                if operator.label is not None:
-                    if self.work.readers:
-                        self.work.count(operator, args, result, self.origins.line_behind_backward())
-                elif operator.name == "detach":
+                if operator.label is None:
                     self.origins.see_detached(args)
+                elif self.work.readers:
+                    self.work.count(operator, args, result, self.origins.line_behind_backward())
         if self.ledger.left_behind:
             self.on_left_behind()
         return result
 
     def _follow_work(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        timeline, backlog = self.timeline, self.backlog
         # An operator that moves no data counts as time between the others.
-        is_timed = operator.reads_from is not None and self.timeline.readers
-        gap = self.timeline.gap() if is_timed else None
-        inputs = self.ledger.look_at(args)
-        result, outputs = self.run(operator, args, kwargs, inputs)
-        site, category, phase, line = self.origins.see(operator.name, inputs, outputs)
+        gap = timeline.gap() if timeline.readers and operator.reads_from is not None else None
+        inputs, phase = self.ledger.look_at(args), self.origins.phase()
+        # If the operator has a node, that has been made by now. Its kernel may make others.
+        number = get_sequence_nr() - 1
+        result, outputs = self.run(operator, args, kwargs, inputs, phase)
+        site, category, phase, line = self.origins.see(
+            operator.name, inputs, outputs, phase, number
+        )
         if operator.label is not None and self.work.readers:
             plain = None if self.ledger.has_seen_unusual else inputs + outputs
             line = line or (None if operator.syncs else site.line)
             self.work.count(operator, args, result, line, plain)
+        if len(backlog) >= backlog.limit:
+            backlog.catch_up()
         if gap is not None:
-            timed = gap, operator, self.kernel_s, site, category, phase
-            self.backlog.append((self.timeline.add_operator, timed))
-        if len(self.backlog) >= self.backlog.limit:
-            self.backlog.catch_up()
-        if gap is not None:
-            self.timeline.resume()
+            backlog.append(
+                (timeline.add_operator, (gap, operator, self.kernel_s, site, category, phase))
+            )
+            timeline.resume()
         return result

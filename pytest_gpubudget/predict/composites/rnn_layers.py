@@ -1,9 +1,10 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN` as cuDNN runs them: all layers and steps in one operator.
 
 It keeps its input, its output and a reserve. The host works out the values out of sight, in
-float32 at least, and does so again for the gradients.
+float32 at least, and keeps their graph with the reserve.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import DispatchKey
 from pytest_gpubudget.tracking.operators import find, in_parts
@@ -23,7 +25,7 @@ OVERLOADS = [f"{kind}.{overload}" for kind in GATES for overload in ("input", "d
 
 _LAYOUT = (
     "str kind, bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, "
-    "int[] batch_sizes, int seed"
+    "int[] batch_sizes, int seed, bool records"
 )
 _TENSORS = "Tensor input, Tensor[] states, Tensor[] weights"
 
@@ -39,6 +41,16 @@ class _Layout(NamedTuple):
     batch_sizes: Sequence[int]
     #: For dropout, whose masks the backward pass has to draw again.
     seed: int
+    #: Whether a backward pass can follow.
+    records: bool
+
+
+class _Kept(threading.local):
+    #: For the backward kernel: the forward pass's leaves and results, if the reserve has them.
+    graph: tuple[list[Tensor], list[Tensor]] | None = None
+
+
+_KEPT = _Kept()
 
 
 def layers(overload: str, card: Card, given: dict[str, Any]) -> Any:
@@ -59,6 +71,7 @@ def layers(overload: str, card: Card, given: dict[str, Any]) -> Any:
             **{name: given[name] for name in _Layout._fields[1:6]},
             batch_sizes=given["batch_sizes"].tolist() if "batch_sizes" in given else [],
             seed=int(torch.randint(2**62, (), device="cpu")) if drops else 0,
+            records=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors),
         )
     _define()
     if given.get("batch_first"):
@@ -77,11 +90,12 @@ class _Layers(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *above: Tensor) -> Any:
-        source, *rest, _, _ = ctx.saved_tensors
+        source, *rest, _, reserve = ctx.saved_tensors
         states, weights = rest[: ctx.count], rest[ctx.count :]
         if not torch.is_grad_enabled():
             backward = torch.ops.gpubudget._rnn_backward
-            return None, None, *backward(source, states, weights, above, *ctx.layout)
+            with patched(_KEPT, "graph", vars(reserve.untyped_storage()).pop("graph", None)):
+                return None, None, *backward(source, states, weights, above, *ctx.layout)
         # cuDNN has no second derivative, but a model that was left on the host does.
         inputs = [tensor.view_as(tensor) for tensor in (source, *rest)]
         with _without_onednn():
@@ -109,7 +123,10 @@ def _values(inputs: Sequence[Tensor], count: int, layout: _Layout) -> list[Tenso
 def _forward(source: Tensor, states: Any, weights: Any, *layout: Any) -> list[Tensor]:
     """The reserve is one byte here. A rule gives it its size."""
     reserve = source.new_empty(1, dtype=torch.uint8)
-    return [*_values([source, *states, *weights], len(states), _Layout(*layout)), reserve]
+    if not _Layout(*layout).records:
+        return [*_values([source, *states, *weights], len(states), _Layout(*layout)), reserve]
+    vars(reserve.untyped_storage())["graph"] = graph = _graph(source, states, weights, layout)
+    return [*(result.detach().clone() for result in graph[1]), reserve]
 
 
 def _forward_shapes(source: Tensor, states: Any, weights: Any, *layout: Any) -> list[Tensor]:
@@ -118,17 +135,29 @@ def _forward_shapes(source: Tensor, states: Any, weights: Any, *layout: Any) -> 
     return [*map(source.new_empty, shapes), source.new_empty(1, dtype=torch.uint8)]
 
 
+def _graph(source: Tensor, states: Any, weights: Any, layout: Any) -> Any:
+    with _with_autograd():
+        leaves = [tensor.detach().requires_grad_() for tensor in (source, *states, *weights)]
+        return leaves, _values(leaves, len(states), _Layout(*layout))
+
+
 def _backward(source: Tensor, states: Any, weights: Any, above: Any, *layout: Any) -> Any:
+    leaves, results = _KEPT.graph or _graph(source, states, weights, layout)
+    with _with_autograd():
+        found = torch.autograd.grad(results, leaves, above)
+    return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+
+
+@contextmanager
+def _with_autograd() -> Iterator[None]:
+    """Kernels run below autograd, and under the user's hooks for saved tensors."""
     with (
         internals.SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
         internals.SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         torch.enable_grad(),
     ):
-        leaves = [tensor.detach().requires_grad_() for tensor in (source, *states, *weights)]
-        results = _values(leaves, len(states), _Layout(*layout))
-        found = torch.autograd.grad(results, leaves, above)
-    return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+        yield
 
 
 def _backward_shapes(source: Tensor, states: Any, weights: Any, *_: Any) -> list[Tensor]:

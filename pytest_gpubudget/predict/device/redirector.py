@@ -25,7 +25,7 @@ from pytest_gpubudget.predict.device.residence import Residence, memory_of
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.internals import DeviceContext, device_constructors, tree_map_only
 from pytest_gpubudget.tracking.modes import function_modes
-from pytest_gpubudget.tracking.operators import are_ordinary, tensors_in
+from pytest_gpubudget.tracking.operators import are_ordinary, in_parts, tensors_in
 
 __tracebackhide__ = True
 
@@ -46,7 +46,7 @@ _PLUMBING = (
     *(inspect.getfile(DeviceContext), frames.TORCH + "_dynamo"),
 )
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
-_LAYER = (Tensor, torch.nn.Parameter, torch.nn.Parameter)
+_LINEAR_IN_PARTS = partial(in_parts, torch.ops.aten.linear.default)
 _MAY_HOLD_TENSORS = (Tensor, tuple, list)
 
 
@@ -188,16 +188,14 @@ class Redirector:
         return results
 
     def _linear(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """As torch does the commonest call, which spares it the prediction's kernel in Python."""
-        is_usual = self.residence.follows_operators and len(args) == 3 and not kwargs
-        if (
-            is_usual
-            and tuple(map(type, args)) == _LAYER
-            and not internals.is_any_autocast_enabled()
-        ):
+        """Where CUDA's parts are the CPU's, the commonest call is spared its kernel in Python."""
+        is_usual = self.residence.follows_operators and not internals.is_any_autocast_enabled()
+        if is_usual and len(args) == 3 and are_ordinary(args):
             source, weight, bias = args
-            if source.dim() == 2 and are_ordinary(args):
-                return self._run(None, torch.addmm, (bias, source, weight.t()), kwargs)
+            if bias is not None and source.dim() == weight.dim() == 2:
+                func, args = torch.addmm, (bias, source, weight.t())
+            elif source.is_contiguous():
+                func = _LINEAR_IN_PARTS
         return self._run(None, func, args, kwargs)
 
     def _index(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
