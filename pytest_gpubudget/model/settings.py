@@ -26,6 +26,7 @@ class Settings:
     host_bytes: int | None = None
     step_s: float | None = None
     slowdown: float | None = THRESHOLDS.slowdown
+    gpu_slowdown: float | None = THRESHOLDS.slowdown
     growth: Margin | None = THRESHOLDS.growth
     work: float | None = THRESHOLDS.work
     rerun: bool = False
@@ -134,6 +135,7 @@ _KEYWORDS: dict[str, tuple[str, Parser]] = {
     "host_mb": ("host_bytes", _positive_or_none(_ceiling)),
     "step_ms": ("step_s", _positive_or_none(units.parse_duration)),
     "slowdown": ("slowdown", _positive_or_none(units.parse_share)),
+    "gpu_slowdown": ("gpu_slowdown", _positive_or_none(units.parse_share)),
     "growth": ("growth", _growth),
     "work": ("work", _work),
     "rerun": ("rerun", _flag),

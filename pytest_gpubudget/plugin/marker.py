@@ -20,6 +20,7 @@ KEYWORDS = {
     "host_mb": "ceiling on the growth of resident host memory, in MiB",
     "step_ms": "ceiling on the median step time",
     "slowdown": "smallest slowdown against the baseline that fails, or none",
+    "gpu_slowdown": "smallest growth of the predicted GPU time that fails, or none",
     "growth": "smallest memory growth against the baseline that fails, or none",
     "work": "smallest growth of an exact counter that fails, or none",
     "rerun": "whether a test may be run again in fresh processes",

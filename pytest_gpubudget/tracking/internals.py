@@ -32,6 +32,7 @@ _NAMES = {
         _are_functorch_transforms_active _current_autograd_node _current_graph_task_id
         _disabled_torch_function_impl _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
         _get_cudnn_allow_tf32 _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_enabled
+        _get_cublas_allow_tf32 _get_fp32_precision_getter
         _get_deterministic_algorithms _get_function_stack_at _get_mkldnn_enabled _has_storage
         _has_torch_function _is_any_autocast_enabled _len_torch_dispatch_stack
         _len_torch_function_stack _pop_torch_dispatch_stack _pop_torch_function_stack
@@ -40,7 +41,7 @@ _NAMES = {
         _cuda_get_conv_benchmark_empty_cache _cuda_hasPrimaryContext _cuda_memoryStats
         _cuda_resetPeakMemoryStats""",
     "torch._C:_autograd": "_get_sequence_nr _profiler_enabled",
-    "torch._C:_distributed_c10d": "FileStore PrefixStore",
+    "torch._C:_distributed_c10d": "FakeProcessGroup FileStore PrefixStore",
     "torch._C:_dynamo.eval_frame": "set_eval_frame",
     "torch._C:_dynamo.guards": "_empty_strided_cpu",
     "torch._C:_functions": "AccumulateGrad",
@@ -89,6 +90,7 @@ _SINCE = {
     "cuda_get_conv_benchmark_empty_cache": (2, 13),
     "fused_rms_norm": (2, 9),
     "fused_rms_norm_backward": (2, 9),
+    "get_fp32_precision_getter": (2, 9),
     "install_callbacks": (2, 7),
 }
 _PLACES = {
