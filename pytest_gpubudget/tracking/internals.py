@@ -60,6 +60,7 @@ _NAMES = {
     "torch._prims_common": "suggest_memory_format",
     "torch:": "_addmm_activation",
     "torch:Tensor": "_indices _is_view _is_zerotensor _make_wrapper_subclass _values",
+    "torch:UntypedStorage": "_swap_data_ptr_",
     "torch.autograd": "_engine_run_backward",
     "torch.distributions:Distribution": "_validate_args",
     "torch.jit._builtins": "_get_builtin_table _register_builtin",
@@ -92,6 +93,7 @@ _SINCE = {
     "fused_rms_norm_backward": (2, 9),
     "get_fp32_precision_getter": (2, 9),
     "install_callbacks": (2, 7),
+    "swap_data_ptr_": (2, 13),
 }
 _PLACES = {
     name.lstrip("_") + suffix: (owner, name)

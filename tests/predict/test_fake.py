@@ -120,3 +120,32 @@ def test_the_largest_batch_of_a_large_model(predicting):
             assert profiler.largest_batch(build) == 14
     """)
     predicting.check().assert_outcomes(passed=1)
+
+
+def test_a_storage_is_freed_and_regrown_as_fsdp_does(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it(profiler):
+            weight = torch.empty(2**34, device=profiler.device)
+            storage, view = weight.untyped_storage(), weight[8:]
+            storage.resize_(0)
+            assert view.untyped_storage().nbytes() == torch.cuda.memory_allocated() == 0
+            storage.resize_(2**36)
+            assert torch.cuda.memory_allocated() == 2**36
+            view.mul_(2)
+            torch.zeros(1, device=profiler.device).untyped_storage().resize_(2**40)
+    """)
+    test = predicting.check().tests["test_it"]
+    assert test.outcome == "passed" and test.peak == pytest.approx(2**16 + 2**20)
+
+
+def test_channels_stay_last(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=bool(knob("FAKE", 1)))
+        def test_it(profiler):
+            images = torch.randn(8, 16, 16, 32, device=profiler.device).permute(0, 3, 1, 2)
+            model = nn.Sequential(nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.MaxPool2d(2))
+            model.to(profiler.device)(images).permute(0, 2, 3, 1).view(-1, 32).sum().backward()
+    """)
+    fake, real = (predicting.check(FAKE=n).tests["test_it"] for n in (1, 0))
+    assert fake.outcome == "passed" and fake.peak == real.peak

@@ -7,7 +7,6 @@ from typing import Any
 import pytest
 
 from pytest_gpubudget.predict.fake import NoData
-from pytest_gpubudget.system.patching import patched
 
 _NO_DATA = pytest.StashKey[NoData]()
 
@@ -28,7 +27,7 @@ class Fakes:
         self, fixturedef: Any, request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         is_shared = fixturedef.scope != "function"
-        with patched(NoData, "current", None) if is_shared else _without_data(request.node):
+        with NoData.suspended() if is_shared else _without_data(request.node):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)

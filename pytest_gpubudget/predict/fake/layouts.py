@@ -1,0 +1,70 @@
+"""Corrections to torch's meta kernels, so that results are laid out as they are with data.
+
+A layout decides whether a later `contiguous` or `reshape` copies, and whether `view` works.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_gpubudget.tracking.internals import suggest_memory_format
+from pytest_gpubudget.tracking.operators import by_name
+
+__tracebackhide__ = True
+
+#: Takes the operator and its arguments by name, on the meta device, and gives its result there.
+Correction = Callable[[Any, dict[str, Any]], Any]
+_CORRECTIONS: dict[str, Correction] = {}
+
+
+def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator on the meta device."""
+    if correction := _CORRECTIONS.get(func.name().removeprefix("aten::")):
+        return correction(func, by_name(func, args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _corrects(*names: str) -> Callable[[Correction], Correction]:
+    def register(correction: Correction) -> Correction:
+        _CORRECTIONS.update(dict.fromkeys(names, correction))
+        return correction
+
+    return register
+
+
+def _laid_out(result: Tensor, layout: torch.memory_format) -> Tensor:
+    return torch.empty(result.shape, dtype=result.dtype, device="meta", memory_format=layout)
+
+
+def _convolutions_layout(given: dict[str, Any]) -> torch.memory_format:
+    """Channels are last if they are in the image or in the weight."""
+    layouts = (suggest_memory_format(given[name]) for name in ("input", "weight"))
+    return next((a for a in layouts if a != torch.contiguous_format), torch.contiguous_format)
+
+
+@_corrects("convolution", "_convolution")
+def _convolution(func: Any, given: dict[str, Any]) -> Tensor:
+    return _laid_out(func(*given.values()), _convolutions_layout(given))
+
+
+@_corrects("convolution_backward")
+def _convolution_backward(func: Any, given: dict[str, Any]) -> Any:
+    *images, bias = func(*given.values())
+    layout = _convolutions_layout(given)
+    return *(None if image is None else _laid_out(image, layout) for image in images), bias
+
+
+@_corrects("_grouped_mm")
+def _grouped_product(func: Any, given: dict[str, Any]) -> Tensor:
+    """The meta kernel takes only 16 bits. Each row of the result is padded to 16 bytes."""
+    left, right, offsets = given["self"], given["mat2"], given["offs"]
+    if left.dtype != right.dtype or (offsets is None) != (left.dim() == right.dim() == 3):
+        return func(**given)  # type: ignore[no-any-return]  # It says what is wrong.
+    rows, columns = left.shape[-2], right.shape[-1]
+    groups = offsets.shape if left.dim() == 2 else left.shape[:1]
+    size = (*groups, rows) if left.dim() == right.dim() else (rows,)
+    dtype = given["out_dtype"] or left.dtype
+    padded = columns + -columns % (16 // dtype.itemsize)
+    return torch.empty(*size, padded, dtype=dtype, device="meta")[..., :columns]
