@@ -21,39 +21,11 @@ from pytest_gpubudget.stats.sampling import warmup_steps
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals, nodes
+from pytest_gpubudget.tracking.collectives import OPERATORS, collective_of, group_of
+from pytest_gpubudget.tracking.operators import by_name
 
-#: By operator: its kind, and the position of the tensors that a rank contributes.
-_OPERATORS = {
-    **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), ("all_reduce", 0)),
-    **dict.fromkeys(("allgather_", "_allgather_base_", "allgather_coalesced_"), ("all_gather", 1)),
-    "allgather_into_tensor_coalesced_": ("all_gather", 1),
-    **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_"), ("reduce_scatter", 1)),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
-    **dict.fromkeys(("alltoall_", "alltoall_base_"), ("all_to_all", 1)),
-    **dict.fromkeys(("recv_", "recv_any_source_"), ("recv", 0)),
-    **dict.fromkeys(("barrier", "monitored_barrier_"), ("barrier", 0)),
-    "broadcast_": ("broadcast", 0),
-    "reduce_": ("reduce", 0),
-    "gather_": ("gather", 1),
-    "scatter_": ("scatter", 1),
-    "send": ("send", 0),
-}
 _WAIT = "wait"
 _KEPT_STEPS = 1000
-
-
-def bytes_sent(kind: str, size_bytes: int, ranks: int, is_root: bool) -> float:
-    """What one rank sends by the ring algorithm, which no other undercuts."""
-    others = ranks - 1
-    factors = {
-        "all_reduce": 2 * others / ranks,
-        "all_gather": others,
-        **dict.fromkeys(("reduce_scatter", "all_to_all", "scatter"), others / ranks),
-        "broadcast": is_root and others > 0,
-        **dict.fromkeys(("reduce", "gather"), not is_root),
-        "send": 1,
-    }
-    return size_bytes * factors.get(kind, 0)
 
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
@@ -125,7 +97,7 @@ class Collectives:
             return self._timed(_WAIT, 0, partial(self._wait, work, *args, **kwargs))
 
         try:
-            for name in filter(partial(hasattr, torch.ops.c10d), _OPERATORS):
+            for name in filter(partial(hasattr, torch.ops.c10d), OPERATORS):
                 library.impl(name, partial(self._kernel, name), "BackendSelect", with_keyset=True)
             with patched(dist.Work, "wait", timed_wait):
                 yield
@@ -136,14 +108,11 @@ class Collectives:
     def _kernel(self, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         operator = getattr(torch.ops.c10d, name).default
         keys = keys.remove(internals.DispatchKey.BackendSelect)
-        kind, position = _OPERATORS[name]
-        names = (argument.name for argument in internals.schema_of(operator).arguments)
-        given = dict(zip(names, args, strict=False)) | kwargs
-        group = dist.ProcessGroup.unbox(given["process_group"])
-        with internals.DisableTorchFunction():
-            size_bytes = _size(args[position])
-        sent = bytes_sent(kind, size_bytes, group.size(), given.get("root_rank") == group.rank())
-        run = partial(self._timed, kind, sent, partial(operator.redispatch, keys, *args, **kwargs))
+        found = collective_of(operator, args, kwargs)
+        assert found is not None
+        group = group_of(by_name(operator, args, kwargs))
+        start = partial(operator.redispatch, keys, *args, **kwargs)
+        run = partial(self._timed, found.kind, found.bytes_sent, start)
         if not self._on_gpu or is_capturing(self._device) or not _is_nccl(group, self._device):
             return run()
         if (backward := internals.current_graph_task_id()) != self._backward:
@@ -188,16 +157,6 @@ def _work(result: Any) -> Any:
     with suppress(RuntimeError, AttributeError, TypeError):
         return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
     return None
-
-
-def _size(value: Any) -> int:
-    if not isinstance(value, torch.Tensor):
-        return sum(map(_size, value))
-    return (
-        _size([internals.values(value), internals.indices(value)])
-        if value.is_sparse
-        else value.nbytes
-    )
 
 
 class _Step(NamedTuple):
