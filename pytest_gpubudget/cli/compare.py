@@ -8,6 +8,7 @@ from pytest_gpubudget.gate.trial import NoRuns, Trial
 from pytest_gpubudget.model.checks import Against, Strictness
 from pytest_gpubudget.model.errors import RunError
 from pytest_gpubudget.report import document, loading
+from pytest_gpubudget.report.sentences import sentence
 from pytest_gpubudget.report.summary import Json, ran_to_its_end
 
 _NO_RUNS = NoRuns(lambda: RunError("a saved report cannot be run again"))
@@ -24,13 +25,18 @@ def compare(old: Json, new: Json, name: str, strictness: Strictness) -> dict[str
             against = Against(now["torch"], name)
             trial = Trial(measurements, loading.settings_of(test), _NO_RUNS, against)
             reference = EarlierReport(earlier, old["environment"], now).check
-            found = judge(trial, reference, Scope(budgets=False)).checks
+            judged = judge(trial, reference, Scope(budgets=False))
+            found, unchecked = (
+                judged.checks,
+                [sentence(each, against) for each in judged.not_checked],
+            )
             budgets = [check for check in test["checks"] if check["kind"] == "budget"]
             has_failed = any(map(strictness.fails, [*map(loading.check_of, budgets), *found]))
             failed = "xfailed" if test["outcome"] == "xfailed" else "failed"
             checks = [*budgets, *(document.worded(check, against) for check in found)]
             outcome = failed if has_failed else "passed"
             test = test | {"checks": checks, "outcome": outcome, "reason": None}
+            test["not_checked"] = list(dict.fromkeys([*test["not_checked"], *unchecked]))
         tests.append(test)
     own = {"mode": "compare", "environment": now and now | {"against": None}, "tests": tests}
     return {**new, **own, "summary": document.summarise(tests)}

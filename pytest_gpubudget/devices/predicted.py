@@ -9,7 +9,7 @@ import torch
 
 from pytest_gpubudget.devices.tracked import TrackedBackend
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.model.measurement import Memory, Peaks, Prediction
+from pytest_gpubudget.model.measurement import LineCount, Memory, Peaks, Prediction
 from pytest_gpubudget.predict import kernels
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.device import bypass
@@ -19,7 +19,7 @@ from pytest_gpubudget.predict.device.residence import TAGS, memory_of
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
-from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.reach import FixtureTensors
 
 #: Prediction over real peak, less one, on the published peaks whose operators are all derived.
@@ -94,6 +94,8 @@ class PredictedBackend(TrackedBackend[Tracer]):
         self.tracker.not_derived.add(kernels.COMPILED)
         with internals.DisableTorchFunction():
             self.tracker.put(memory_of(buffer), is_inferred=self.tracker.assumes_the_model)
+            for _, storage in self.tracker.ledger.look_at([buffer]):
+                self.tracker.origins.see_unmade(storage)
 
     def _see_resized(self, storage: torch.UntypedStorage) -> None:
         if self.tracker.has(storage):
@@ -140,6 +142,10 @@ class PredictedBackend(TrackedBackend[Tracer]):
             fixture_bytes=self._fixture_bytes,
             earlier_bytes=self._rest_bytes,
             fragmentation=allocator.fragmentation() if reserved else None,
+            reserved_by=tuple(
+                LineCount(frames.place(*at), frames.source(*at), size)
+                for at, size in tracer.reserved_by.most_common(3)
+            ),
             allocator_retries=allocator.retries - self._retries,
             prediction=Prediction(
                 gpu=card.name,
@@ -150,6 +156,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
                 error_range=None if tracer.not_derived or not allocated else ERROR_RANGE,
                 rules=RULES,
                 assumed=self._assumed(),
+                lacks_speeds=card.speeds is None,
                 below_bytes=tracer.mark.allocated - tracer.least_bytes,
                 above_bytes=max(0, tracer.most_bytes - (allocated or 0)),
             ),

@@ -17,6 +17,14 @@ _STAYS_WIDE = {"add", "embedding", "_softmax", "_log_softmax", "mse_loss", "pow"
 _TALKATIVE = 0.3
 _MANY_SYNCS, _SLOW_DATA, _IDLE_PERCENT = 3, 0.25, 50
 
+_ON_GPU_TIME = {
+    "tf32": 'allow TF32, with torch.set_float32_matmul_precision("high")',
+    "autocast": "compute in 16 bits, with torch.autocast",
+    "fused_attention": "use fused attention, with F.scaled_dot_product_attention",
+    "fused_optimizer": "give the optimizer fused=True",
+    "channels_last": "move the model and its images to memory_format=torch.channels_last",
+}
+
 Moment = dict[Category, float]
 Change = Callable[[float], float]
 #: Changes the peak of the named phase.
@@ -30,12 +38,18 @@ class Item:
     saving_bytes: int | None = None
     #: Of a step, if all of that cost went.
     saving_s: float | None = None
+    #: For a saving of time that is predicted: the card that it is for.
+    gpu: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return "memory" if self.saving_bytes else "gpu_time" if self.gpu else "time"
 
 
 @dataclass(frozen=True)
 class Advice:
     items: tuple[Item, ...]
-    #: Of all together, which is less than their sum where they save the same bytes.
+    #: Of all together, apart from predicted times. It is less than their sum where they overlap.
     total_bytes: int
     total_s: float
 
@@ -56,7 +70,7 @@ def of(measurement: Measurement) -> Advice:
     on_time = [*_on_communication(measurement), *_on_time(measurement)]
     total_s = sum(item.saving_s or 0 for item in on_time)
     step_s = measurement.run.step_s if measurement.run else 0.0
-    return Advice((*items, *on_time), total_bytes, min(total_s, step_s))
+    return Advice((*items, *on_time, *_on_gpu_time(measurement)), total_bytes, min(total_s, step_s))
 
 
 def _saving(composition: Composition, effects: Sequence[Effect]) -> int:
@@ -210,3 +224,16 @@ def _on_time(measurement: Measurement) -> Iterator[Item]:
         # NVML averages over up to a second, so it says nothing about a shorter measurement.
         text = f"use a larger batch: the GPU is busy for {busy}% of the time"
         yield Item("larger_batch", text, saving_s=(1 - busy / 100) * run.step_s)
+
+
+def _on_gpu_time(measurement: Measurement) -> Iterator[Item]:
+    """A test's model is often so small that the host hides what the real one would gain."""
+    if (time := measurement.gpu_time) is None:
+        return
+    gains = sorted(time.gains.items(), key=lambda pair: (-pair[1].step_s, -pair[1].busy_s))
+    for kind, gain in (pair for pair in gains if pair[0] in _ON_GPU_TIME):
+        if gain.step_s >= _WORTHWHILE / 2 * time.step_s.median:
+            yield Item(kind, _ON_GPU_TIME[kind], saving_s=gain.step_s, gpu=time.gpu)
+        elif gain.busy_s >= _WORTHWHILE * time.busy_s.median:
+            text = f"{_ON_GPU_TIME[kind]}, to shorten the card's work but not this step"
+            yield Item(kind, text, saving_s=gain.busy_s, gpu=time.gpu)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pytest_gpubudget.diagnose import advice, memory, time
-from pytest_gpubudget.gate.rules import budgets
+from pytest_gpubudget.gate.rules import budgets, gpu_time
 from pytest_gpubudget.gate.trial import Judgement, Trial
 from pytest_gpubudget.model.checks import Finding
 from pytest_gpubudget.model.measurement import Measurement
@@ -12,10 +12,11 @@ from pytest_gpubudget.model.thresholds import THRESHOLDS
 
 #: Adds the checks against a baseline: a stored one, a revision's, or that of another report.
 Reference = Callable[[Trial], None]
-#: By the reason of a failure: whether its cause lies in memory or in time.
+#: By the reason of a failure: in which figure its cause lies.
 _SUBJECTS = {
     **dict.fromkeys(("over_budget", "grew"), "memory"),
     **dict.fromkeys(("over_ceiling", "slower", "far_slower"), "time"),
+    **dict.fromkeys(("over_gpu_ceiling", "gpu_slower"), "gpu_time"),
 }
 
 
@@ -64,25 +65,35 @@ def _check_budgets(trial: Trial, scope: Scope) -> None:
     for measurement in judgement.measurements:
         checks = (budgets.check_peak, budgets.check_fit, budgets.check_host)
         judgement.add(*(check(measurement, settings) for check in checks))
-    if (ceiling_s := settings.step_s) is None or settings.fake:
+    if (ceiling_s := settings.step_s) is None:
         return
-    if not scope.ceiling:
-        judgement.not_checked.append(Finding("cpu_ceiling"))
+    if settings.fake or not scope.ceiling:
+        _check_predicted_ceiling(judgement, ceiling_s)
         return
     if settings.rerun:
         trial.take_runs(lambda samples: budgets.ceiling_needs_run(samples, ceiling_s))
     judgement.add(*(budgets.check_ceiling(samples, ceiling_s) for samples in trial.samples))
 
 
+def _check_predicted_ceiling(judgement: Judgement, ceiling_s: float) -> None:
+    for each in judgement.measurements:
+        if each.gpu_time is None:
+            judgement.not_checked.append(Finding("cpu_ceiling"))
+        elif check := gpu_time.check_ceiling(each.name, each.gpu_time, ceiling_s):
+            judgement.add(check)
+        else:
+            judgement.not_checked.append(Finding("ceiling_in_range"))
+
+
 def _explain(trial: Trial) -> None:
-    """Once for memory and once for time in each measurement, at the first such failure."""
+    """Once for each figure of each measurement, at the first such failure."""
     checks, done = trial.judgement.checks, set()
     by_name = {each.name: each for each in trial.judgement.measurements}
     for index, check in enumerate(checks):
         subject, name = _SUBJECTS.get(check.finding.reason), check.measurement
         if check.verdict == "fail" and subject and name in by_name and (subject, name) not in done:
             done.add((subject, name))
-            causes = (_in_memory if subject == "memory" else _in_time)(trial, by_name[name])
+            causes = _CAUSES[subject](trial, by_name[name])
             checks[index] = replace(check, notes=(*check.notes, *causes))
 
 
@@ -94,11 +105,18 @@ def _in_memory(trial: Trial, measurement: Measurement) -> Iterator[Finding]:
         yield from memory.causes(measurement.composition, old)
         if (leak := measurement.leak) is not None and leak.is_cycle:
             yield Finding("cycle", line=leak.line, holder=leak.holder)
-        yield Finding("advice", advice=advice.of(measurement), on_memory=True)
+        yield Finding("advice", advice=advice.of(measurement), subject="memory")
 
 
 def _in_time(trial: Trial, measurement: Measurement) -> Iterator[Finding]:
     (measurement,) = trial.instrumented([measurement])
     if measurement.profile is not None:
         yield from time.causes(measurement.profile, trial.old_profile(measurement.name))
-        yield Finding("advice", advice=advice.of(measurement), on_memory=False)
+        yield Finding("advice", advice=advice.of(measurement), subject="time")
+
+
+def _in_gpu_time(trial: Trial, measurement: Measurement) -> Iterator[Finding]:
+    yield Finding("advice", advice=advice.of(measurement), subject="gpu_time")
+
+
+_CAUSES = {"memory": _in_memory, "time": _in_time, "gpu_time": _in_gpu_time}

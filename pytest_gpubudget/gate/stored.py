@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pytest_gpubudget.baselines.store import Key, Store
 from pytest_gpubudget.diagnose import time
-from pytest_gpubudget.gate.rules import coarse, memory, timing, work
+from pytest_gpubudget.gate.rules import coarse, gpu_time, memory, timing, work
 from pytest_gpubudget.gate.trial import Judgement, Trial
 from pytest_gpubudget.model.baseline import Entry, FileKind, MemoryBaseline, TimeBaseline
 from pytest_gpubudget.model.checks import Check, Finding, Strictness
@@ -216,4 +216,12 @@ def _exact_baseline(
             measurement.name, measurement.work, settings.work, counters, torch
         )
         trial.judgement.add(result)
-    return None if new is None else trial.with_details(replace(new, work=counters), measurement)
+    if new is None:
+        return None
+    predicted = old.gpu_time if old else None
+    if settings.gpu_slowdown is not None and measurement.gpu_time is not None:
+        predicted, result = gpu_time.update(
+            measurement.name, measurement.gpu_time, predicted, torch
+        )
+        trial.judgement.add(result)
+    return trial.with_details(replace(new, work=counters, gpu_time=predicted), measurement)

@@ -7,12 +7,13 @@ from typing import NoReturn, Protocol
 from msgspec import structs
 
 from pytest_gpubudget.diagnose import memory as causes
-from pytest_gpubudget.gate.rules import leak, memory, threads, work
+from pytest_gpubudget.gate.rules import gpu_time, leak, memory, threads, work
 from pytest_gpubudget.gate.rules.evidence import TimedRuns
 from pytest_gpubudget.model.baseline import (
     CompositionBaseline,
     Entry,
     FileKind,
+    GpuTimeBaseline,
     MemoryBaseline,
     ProfileBaseline,
     TimeBaseline,
@@ -180,7 +181,7 @@ class Trial:
         return self._instrumented[revision]
 
     def compare(self, measurement: Measurement, baseline: MemoryBaseline | None) -> None:
-        """The figures that are exact: memory, leaks and counters."""
+        """The figures that are exact: memory, leaks, counters and the predicted time."""
         if measurement.largest_batch is not None:
             return
         name, settings, judgement = measurement.name, self.settings, self.judgement
@@ -194,12 +195,27 @@ class Trial:
             judgement.add(
                 work.check(name, measurement.work, settings.work, baseline.work, self.against)
             )
+        if baseline is not None:
+            self._compare_gpu_time(measurement, baseline.gpu_time)
+
+    def _compare_gpu_time(self, measurement: Measurement, old: GpuTimeBaseline | None) -> None:
+        """A baseline that cannot tell fails no test, not even in a strict run."""
+        floor, now = self.settings.gpu_slowdown, measurement.gpu_time
+        if floor is None or now is None:
+            return
+        if old is not None and old.model == now.model:
+            self.judgement.add(gpu_time.check(measurement.name, now, floor, old, self.against))
+        else:
+            reason = "no_gpu_time_baseline" if old is None else "other_time_model"
+            self.judgement.not_checked.append(Finding(reason))
 
     def compare_with(self, measurement: Measurement, old: Measurement, torch: str) -> None:
         """With another measurement in place of a stored baseline."""
         if old.memory.peak_allocated_bytes is not None:
             counters = None if old.work is None else work.baseline_of(old.work, torch)
-            baseline = structs.replace(memory.baseline_of(old, self.settings, torch), work=counters)
+            time = old.gpu_time and gpu_time.baseline_of(old.gpu_time, torch)
+            baseline = memory.baseline_of(old, self.settings, torch)
+            baseline = structs.replace(baseline, work=counters, gpu_time=time)
             self.compare(measurement, self.with_details(baseline, old))
         elif measurement.memory.peak_allocated_bytes is not None:
             finding = Finding("nothing_seen")

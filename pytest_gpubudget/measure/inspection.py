@@ -11,6 +11,7 @@ from pytest_gpubudget.model.details import Composition, Phase
 from pytest_gpubudget.model.measurement import Measurement
 from pytest_gpubudget.model.settings import Settings
 from pytest_gpubudget.model.units import MIB
+from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.tracking import composition, frames
 from pytest_gpubudget.tracking.ledger import Line
 from pytest_gpubudget.tracking.timeline import StepTimes
@@ -27,10 +28,16 @@ class Inspection:
         self._ledger = tracker.ledger if tracker else None
         self._counts = StepCounts(tracker.work) if tracker else None
         self._times = StepTimes(tracker.timeline) if tracker and not settings.fake else None
+        self._tracker = tracker
+        self._gpu = tracker.launcher.steps() if isinstance(tracker, Tracer) else None
         self._composition: Composition | None = None
         self._modules: Counter[str] = Counter()
 
     def begin_step(self) -> None:
+        if self._tracker is not None:
+            self._tracker.backlog.catch_up()  # What came before is no part of this step.
+        if self._gpu is not None:
+            self._gpu.begin_step()
         if self._counts is not None:
             self._counts.begin_step()
         if self._times is not None:
@@ -45,6 +52,10 @@ class Inspection:
         return self._times.phases if self._times is not None else []
 
     def end_step(self) -> None:
+        if self._tracker is not None:
+            self._tracker.backlog.catch_up()
+        if self._gpu is not None:
+            self._gpu.end_step()
         if self._counts is not None:
             self._counts.end_step()
         self.series.end_step()
@@ -55,11 +66,9 @@ class Inspection:
             self._composition, self._modules = composition.of_peak(self._ledger)
 
     def discard(self) -> None:
-        if self._counts is not None:
-            self._counts.discard()
-        if self._times is not None:
-            self._times.discard()
-        self.series.discard()
+        for reader in (self._counts, self._times, self._gpu, self.series):
+            if reader is not None:
+                reader.discard()
 
     def close(self, measurement: Measurement, has_ended: bool) -> Measurement:
         if self._counts is not None:
@@ -67,6 +76,7 @@ class Inspection:
         return replace(
             measurement,
             work=self._counts.work() if self._counts else None,
+            gpu_time=self._gpu.time() if self._gpu else None,
             profile=self._times.profile(self._modules) if self._times else None,
             composition=self._composition,
             leak=self.series.close(has_ended),

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from pytest_gpubudget.model.details import Category
-from pytest_gpubudget.model.measurement import COUNTERS, Bytes, Count, Manner, Metric
+from pytest_gpubudget.model.gpu_time import Spread
+from pytest_gpubudget.model.measurement import COUNTERS, LINE_COUNTERS, Bytes, Count, Manner, Metric
 
 FileKind = Literal["memory", "time"]
 KINDS: tuple[FileKind, ...] = ("memory", "time")
@@ -37,6 +38,49 @@ class ProfileBaseline(_Stored, frozen=True):
     settings: dict[str, str]
 
 
+class GpuTimeBaseline(_Stored, frozen=True):
+    model: str
+    torch: str
+    steps: _Several
+    #: One figure, or the least, the median and the most.
+    step_ms: tuple[_Amount, ...]
+    busy_ms: tuple[_Amount, ...]
+    #: Milliseconds of the card's work, and of the step. Lines go by their text.
+    reasons: dict[str, tuple[_Amount, _Amount]]
+    lines: dict[str, tuple[_Amount, _Amount]]
+    layers: dict[str, tuple[_Amount, _Amount]]
+    kernels: dict[str, tuple[_Amount, _Amount]]
+
+    def __post_init__(self) -> None:
+        for ends in (self.step_ms, self.busy_ms):
+            if len(ends) not in (1, 3) or sorted(ends) != list(ends):
+                raise ValueError("a time should be [ms] or [least, median, most]")
+
+    @property
+    def step_s(self) -> Spread:
+        return Spread(*(ms / 1e3 for ms in (self.step_ms * 3)[:3]))
+
+    @property
+    def busy_s(self) -> Spread:
+        return Spread(*(ms / 1e3 for ms in (self.busy_ms * 3)[:3]))
+
+
+class LineCountsBaseline(_Stored, frozen=True):
+    count: _Counter
+    #: A step, by the text of the line.
+    lines: dict[str, _Amount]
+
+    def __post_init__(self) -> None:
+        count_of(self.count, "count")
+
+
+def count_of(stored: _Counter, name: str) -> Count:
+    count = Count(*[stored] * 3 if isinstance(stored, int) else stored)
+    if not 0 <= count.low <= count.median <= count.high:
+        raise ValueError(f"{name} should be a count or [least, median, most]")
+    return count
+
+
 class WorkBaseline(_Stored, frozen=True):
     steps: _Several
     calls: dict[str, _Amount]
@@ -46,16 +90,18 @@ class WorkBaseline(_Stored, frozen=True):
     bytes: _Counter
     syncs: _Counter
     recompiles: _Whole | None = None
+    #: As in `Work`, without recompiles.
+    by_line: dict[str, LineCountsBaseline] | None = None
 
     def __post_init__(self) -> None:
-        for name, count in self.counts.items():
-            if not 0 <= count.low <= count.median <= count.high:
-                raise ValueError(f"{name} should be a count or [least, median, most]")
+        for name in COUNTERS:
+            count_of(getattr(self, name), name)
+        if unknown := (self.by_line or {}).keys() - set(LINE_COUNTERS):
+            raise ValueError(f"{min(unknown)} is no counter")
 
     @property
     def counts(self) -> dict[str, Count]:
-        given = {name: getattr(self, name) for name in COUNTERS}
-        return {name: Count(*[n] * 3 if isinstance(n, int) else n) for name, n in given.items()}
+        return {name: count_of(getattr(self, name), name) for name in COUNTERS}
 
 
 class GarbageBaseline(_Stored, frozen=True):
@@ -71,6 +117,7 @@ class MemoryBaseline(_Stored, frozen=True):
     peak_reserved_bytes: Bytes | None = None
     peak_process_bytes: Bytes | None = None
     work: WorkBaseline | None = None
+    gpu_time: GpuTimeBaseline | None = None
     composition: CompositionBaseline | None = None
     #: Bytes a step; empty without a leak, and None if that is not known.
     leak_bytes: dict[Literal["device", "host"], Bytes] | None = None

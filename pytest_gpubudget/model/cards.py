@@ -1,14 +1,38 @@
-"""The cards that memory can be predicted for."""
+"""The cards that memory and time can be predicted for."""
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_gpubudget.model.errors import SettingError
 from pytest_gpubudget.model.units import MIB, parse_size
 
 _EXAMPLE = "A30: memory=23.5 GiB, capability=8.0, multiprocessors=56"
+_KEYS = ("memory", "capability", "multiprocessors", "context")
+#: The keys of a card's speeds, with the unit that each may be written with.
+_UNITS = {
+    **dict.fromkeys(("fp32", "tf32", "fp16"), "TFLOPS"),
+    **dict.fromkeys(("bandwidth", "bus", "link"), "GB/s"),
+    "launch": "us",
+}
 _NOISE = re.compile(r"nvidia|geforce|tesla|gpu|rtx|pci[\W_]?e|sxm[2-5]?|hbm[23]e?|[\W_]")
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """From a data sheet: TFLOPS without sparsity, summed in float32, and GB/s in one direction."""
+
+    fp32: float
+    #: On the tensor cores; None if they do not take this precision.
+    tf32: float | None
+    fp16: float | None
+    #: To the host, and to another card.
+    bus: float = 32
+    link: float | None = None
+    #: Its power limit keeps it far below the clock of the data sheet.
+    is_throttled: bool = False
+    #: What the host takes to launch a simple operator, if that was measured.
+    launch_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +47,8 @@ class Card:
     #: The level 2 cache and the memory's bandwidth. Code may choose its kernels by them.
     cache_bytes: int = 6 * MIB
     gb_per_s: int = 900
+    #: Without them, no time is predicted.
+    speeds: Speeds | None = None
 
     @property
     def threads_per_multiprocessor(self) -> int:
@@ -56,6 +82,28 @@ _KNOWN = (
     (Card("RTX 4090", 24210 * MIB, (8, 9), 128, cache_bytes=72 * MIB, gb_per_s=1008), 24),
     (Card("RTX 5090", 32117 * MIB, (12, 0), 170, cache_bytes=96 * MIB, gb_per_s=1792), 32),
 )
+_SPEEDS = {
+    "T4": Speeds(8.1, None, 65, bus=16, is_throttled=True),
+    "V100": Speeds(15.7, None, 125, bus=16, link=150),
+    "A10": Speeds(31.2, 62.5, 125, is_throttled=True),
+    "A10G": Speeds(35, 35, 70),
+    "A40": Speeds(37.4, 74.8, 149.7),
+    "A6000": Speeds(38.7, 77.4, 154.8),
+    "L4": Speeds(30.3, 60, 121, is_throttled=True),
+    "L40S": Speeds(91.6, 183, 362),
+    "A100": Speeds(19.5, 156, 312, link=300),
+    "H100": Speeds(67, 495, 989, bus=64, link=450),
+    "H100 PCIe": Speeds(51, 378, 756, bus=64),
+    "H100 NVL": Speeds(60, 418, 835, bus=64, link=300),
+    "H200": Speeds(67, 495, 989, bus=64, link=450),
+    "B200": Speeds(75, 1100, 2250, bus=64, link=900),
+    "RTX 3050 Ti": Speeds(8.7, 8.7, 17.4, bus=16),
+    "RTX 3060": Speeds(12.7, 12.7, 25.5),
+    "RTX 3090": Speeds(35.6, 35.6, 71),
+    "RTX 4080": Speeds(48.7, 48.7, 97.5),
+    "RTX 4090": Speeds(82.6, 82.6, 165.2),
+    "RTX 5090": Speeds(104.8, 104.8, 209.5, bus=64),
+}
 DEFAULT = "A100"
 
 
@@ -70,7 +118,7 @@ def find(name: str, own: Sequence[Card] = ()) -> Card:
         # The 3050 Ti is made only for laptops. Other laptop cards are smaller than their namesakes.
         model += "(laptop)?" if model == "3050ti" else ""
         if re.fullmatch(rf"{model}({gigabytes}(g|gb|gib)?)?", wanted):
-            return card
+            return replace(card, speeds=_SPEEDS[card.name.partition("-")[0]])
     names = ", ".join([card.name for card, _ in _KNOWN] + [card.name for card in own])
     raise SettingError(
         f"unknown card {name!r} (known: {names}; or none). Define your own in the ini option "
@@ -98,7 +146,7 @@ def _parse_definition(line: str) -> Card:
     given: dict[str, str] = {}
     for part in filter(str.strip, rest.split(",")):
         key, _, value = (text.strip().lower() for text in part.partition("="))
-        if key not in ("memory", "capability", "multiprocessors", "context") or key in given:
+        if key not in (*_KEYS, *_UNITS) or key in given:
             raise SettingError(f"{key!r} is {'repeated' if key in given else 'not a known key'}")
         given[key] = value
     if missing := [key for key in ("memory", "capability") if key not in given]:
@@ -113,7 +161,33 @@ def _parse_definition(line: str) -> Card:
     context = parse_size(given["context"]) if "context" in given else Card.context_bytes
     if memory <= context:
         raise SettingError("memory should be larger than the CUDA context")
-    return Card(name, memory, (int(version[1]), int(version[2])), int(count), context)
+    card = Card(name, memory, (int(version[1]), int(version[2])), int(count), context)
+    figures = {key: _speed(key, given[key]) for key in _UNITS if key in given}
+    return _with_speeds(card, figures) if figures else card
+
+
+def _speed(key: str, text: str) -> float:
+    number = re.fullmatch(rf"([0-9]{{1,6}}(?:\.[0-9]+)?)\s*(?:{_UNITS[key].lower()})?", text)
+    if number is None or float(number[1]) < (1 if key == "bandwidth" else 1e-3):
+        raise SettingError(f"{key} should be a number of {_UNITS[key]} above zero")
+    return float(number[1])
+
+
+def _with_speeds(card: Card, figures: dict[str, float]) -> Card:
+    """From Volta on a card has tensor cores, and a time without their figures would be far off."""
+    needed = ["fp32", "bandwidth"]
+    needed += ["fp16"] * (card.capability >= (7, 0)) + ["tf32"] * (card.capability >= (8, 0))
+    if missing := [key for key in needed if key not in figures]:
+        raise SettingError(f"to predict time, it also needs {' and '.join(missing)}")
+    speeds = Speeds(
+        figures["fp32"],
+        figures.get("tf32"),
+        figures.get("fp16"),
+        figures.get("bus", Speeds.bus),
+        figures.get("link"),
+        launch_us=figures.get("launch"),
+    )
+    return replace(card, gb_per_s=round(figures["bandwidth"]), speeds=speeds)
 
 
 def _plain(name: str) -> str:

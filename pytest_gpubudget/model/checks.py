@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pytest_gpubudget.model.units import Margin
 
-Kind = Literal["budget", "memory", "time", "leak", "work"]
+Kind = Literal["budget", "memory", "time", "gpu_time", "leak", "work"]
 Verdict = Literal["pass", "fail", "improved", "inconclusive", "no-baseline"]
 
 
@@ -58,6 +58,10 @@ class Against:
     torch: str
     #: The name of a revision or of a report; None for the stored baseline.
     revision: str | None = None
+
+    def is_other_torch(self, torch: str) -> bool:
+        """Another release may run other operators for the same code. Its builds do not."""
+        return torch.partition("+")[0] != self.torch.partition("+")[0]
 
 
 @dataclass(frozen=True)

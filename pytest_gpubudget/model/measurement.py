@@ -17,6 +17,7 @@ from pytest_gpubudget.model.details import (
     Tally,
     Trace,
 )
+from pytest_gpubudget.model.gpu_time import GpuTime
 
 Source = Literal["measured", "predicted", "cpu"]
 Metric = Literal["allocated", "reserved", "process"]
@@ -25,6 +26,11 @@ Metric = Literal["allocated", "reserved", "process"]
 Seconds = Annotated[float, Meta(gt=0, lt=1e24)]
 Bytes = Annotated[int, Meta(gt=0)]
 COUNTERS = ("operators", "flops", "bytes", "syncs")
+#: Counters that are kept with their lines. All but the last need a predicted GPU.
+LINE_COUNTERS = (
+    *("gpu_syncs", "bus_bytes", "cache_flushes", "segments"),
+    *("plain_flops", "transposes", "graph_breaks"),
+)
 #: In `Work`, for an operator that no line of the user's has called.
 NO_LINE = "in a library"
 
@@ -87,6 +93,17 @@ class Prediction:
     above_bytes: int = 0
     #: What was counted on the card though the code never put it there.
     assumed: tuple[str, ...] = ()
+    #: It is a card of the user's own, for which no time can be predicted.
+    lacks_speeds: bool = False
+
+
+@dataclass(frozen=True)
+class LineCount:
+    """A line of the user's, as in `model.py:41`, with its text and what it adds to a figure."""
+
+    line: str
+    source: str
+    amount: float
 
 
 @dataclass(frozen=True)
@@ -116,6 +133,8 @@ class Memory(Peaks):
     prediction: Prediction | None = None
     #: At the end: the share of reserved memory that is free, but stuck in part-used segments.
     fragmentation: float | None = None
+    #: Of a predicted peak: the lines whose tensors made the allocator reserve most, with the bytes.
+    reserved_by: tuple[LineCount, ...] = ()
     #: How often the allocator had to empty its cache to make room.
     allocator_retries: int | None = None
     #: By card, if several were used. The figures above are then those of the worst.
@@ -231,6 +250,14 @@ class Count:
 
 
 @dataclass(frozen=True)
+class LineCounts:
+    """A counter, and the lines that add most to it in a mean step."""
+
+    count: Count
+    lines: tuple[LineCount, ...]
+
+
+@dataclass(frozen=True)
 class Work:
     """What the steps did, apart from the first. None of it depends on the machine's speed."""
 
@@ -245,6 +272,8 @@ class Work:
     #: By counter: the operator and line that add most to it, and that line alone.
     largest: dict[str, str]
     largest_lines: dict[str, str] = field(default_factory=dict)
+    #: Those of LINE_COUNTERS and recompiles that are not zero; None if they were not counted.
+    by_line: dict[str, LineCounts] | None = None
 
 
 @dataclass(frozen=True)
@@ -258,6 +287,8 @@ class Measurement:
     #: None if no step finished.
     run: Run | None = None
     work: Work | None = None
+    #: Only with a predicted GPU whose speeds are known.
+    gpu_time: GpuTime | None = None
     #: Kept only in a run that took turns with another, to be paired with that run's.
     steps: tuple[Step, ...] = ()
     #: Each step after the warm-up.
@@ -288,6 +319,10 @@ class Measurement:
     def slowest_section(self) -> str | None:
         """By total time."""
         return max(self.sections, key=lambda name: self.sections[name].total_s, default=None)
+
+    @property
+    def gpu_step_ms(self) -> float | None:
+        return None if self.gpu_time is None else round(self.gpu_time.step_s.median * 1e3, 6)
 
     @property
     def items_per_s(self) -> float | None:

@@ -48,6 +48,8 @@ class Settings:
             return self.growth or THRESHOLDS.growth
         if figure == "time":
             return Margin(self.slowdown or THRESHOLDS.slowdown)
+        if figure in ("gpu_time", "gpu_work"):
+            return Margin(self.gpu_slowdown or THRESHOLDS.slowdown)
         return Margin(THRESHOLDS.work if self.work is None else self.work)
 
 

@@ -21,6 +21,11 @@ class Thresholds:
     many_steps: int = 10
     #: One recompile is how torch.compile learns that a shape varies.
     recompiles: int = 1
+    #: Counters that move by little for no fault of the code have to grow by this as well.
+    bus_bytes: Margin = Margin(size_bytes=4096)  # noqa: RUF009 (frozen)
+    segments: Margin = Margin(share=1.0)  # noqa: RUF009 (frozen)
+    #: Reserved memory comes in segments of 20 MiB and more, so its unused part fails from this.
+    fragmentation: Margin = Margin(share=0.25, size_bytes=64 * MIB)  # noqa: RUF009 (frozen)
     #: Fresh runs in a baseline, and those that have to be over a ceiling on time.
     runs: int = 8
     ceiling_runs: int = 3

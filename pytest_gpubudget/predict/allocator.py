@@ -76,6 +76,8 @@ class Allocator:
         self.allocated = self.reserved = 0
         #: How often the cache had to be emptied to make room.
         self.retries = 0
+        #: The segments, or runs of pages, that were given back to the driver.
+        self.released = 0
         self._marks: list[Watermark] = []
         self._pools: dict[tuple[bool, int], _Pool] = defaultdict(_Pool)
         self._waiting: list[Block] = []
@@ -204,6 +206,7 @@ class Allocator:
     def _release(self, block: Block) -> None:
         self._take(block)
         self.reserved -= block.size
+        self.released += 1
 
     def _release_oversize(self, pool: _Pool, size: int) -> None:
         """One oversize segment that is large enough; or else several, the largest first."""
@@ -277,6 +280,7 @@ class Allocator:
             self._put(block, _FREE)
         self._put(middle, _UNMAPPED)
         self.reserved -= pages
+        self.released += 1
 
     def _split(self, block: Block, size: int) -> Block:
         """Cuts a used block to `size`, and returns the rest."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,11 +22,13 @@ from pytest_gpubudget.predict.device.redirector import CALL
 from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
 from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.kernels.plan import NO_PLAN
+from pytest_gpubudget.predict.time.launcher import Launcher
+from pytest_gpubudget.predict.time.launches import switches_of
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.internals import RELEASE
-from pytest_gpubudget.tracking.ledger import Storage, Use
+from pytest_gpubudget.tracking.ledger import Line, Storage, Use
 from pytest_gpubudget.tracking.operators import PLAIN, Operator, by_name, tensors_in, works_in_place
 from pytest_gpubudget.tracking.tracker import Tracker
 
@@ -74,6 +77,8 @@ class Tracer(Tracker):
         super().__init__()
         self.card = card
         self.composites = Composites(card, self.would_run_there)
+        self.launcher = Launcher(card, self)
+        self.on_launch = self.launcher.account
         settings = tuning.from_environment(os.environ)
         self.allocator = Allocator(settings)
         self.tune(settings)
@@ -81,6 +86,8 @@ class Tracer(Tracker):
         self.users_mark = self.allocator.watermark()
         #: The allocated peak without cuDNN's workspaces, and at a convolution with its largest.
         self.least_bytes = self.most_bytes = 0
+        #: The bytes that the allocator has reserved for the tensors of each line.
+        self.reserved_by: Counter[Line] = Counter()
         #: Operators whose memory is not derived.
         self.not_derived: set[str] = set()
         #: The first lines at which a model that was never moved, and a host tensor, were counted.
@@ -112,6 +119,7 @@ class Tracer(Tracker):
         operator.parts = self.composites.parts_of(func) or operator.parts
         operator.kernel, operator.rule = widening(func, operator.kernel), kernels.rule_for(func)
         operator.shortcut = kernels.SHORTCUTS.get(func.name()) if operator.label else None
+        operator.pricing, operator.switches = self.launcher.pricing(operator), switches_of(operator)
         return operator
 
     def looks_inside(self, types: Sequence[type]) -> bool:
@@ -133,6 +141,10 @@ class Tracer(Tracker):
     def doubt(self, what: str) -> None:
         self.not_derived.add(what)
 
+    def _see_compiled(self, counter: str, amount: int, line: Line | None) -> None:
+        super()._see_compiled(counter, amount, line)
+        self.launcher.doubt(kernels.COMPILED)
+
     def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
         with internals.DisableTorchFunction():
             for tensor in tensors:
@@ -150,6 +162,25 @@ class Tracer(Tracker):
                 storage = self.ledger.storage_of(owner, size, "cpu")
                 self._enter(storage, is_inferred and not TAGS.has(owner))
             self.backlog.catch_up()
+
+    def receive(self, memory: Iterable[Owned]) -> None:
+        """What no operator has made on the device comes there by a copy."""
+        memory = list(memory)
+        copied = [(owner, size) for owner, size in memory if not self.has(owner)]
+        for owner, size in copied:
+            self.origins.see_unmade(self.ledger.storage_of(owner, size, "cpu"))
+            self.launcher.transfer("copy to the device", size)
+        self.put(memory)
+
+    def read_back(self, tensor: Tensor) -> None:
+        if any(self.has(owner) for owner, _ in memory_of(tensor)):
+            self.launcher.transfer("copy to the host", tensor.numel() * tensor.element_size())
+
+    def empty_cache(self) -> None:
+        self.settle()
+        before = self.allocator.released
+        self.allocator.empty_cache()
+        self.launcher.flush(self.allocator.released - before)
 
     def _stop_assuming(self) -> None:
         """The test does use the device. So what it ran on the host until now is the host's."""
@@ -174,6 +205,7 @@ class Tracer(Tracker):
     def reset_peaks(self) -> None:
         self.settle()
         self.allocator.reset(self.mark)
+        self.reserved_by.clear()
         self.least_bytes = self.most_bytes = self.allocator.allocated
         self.ledger.reset_peak()
 
@@ -263,7 +295,9 @@ class Tracer(Tracker):
                 new.append((storage, storage.size_bytes))
         if on_device:
             plan = NO_PLAN
-            if self.ledger.has_seen_unusual and _has_unusual((*args, *kwargs.values())):
+            if is_unusual := self.ledger.has_seen_unusual and _has_unusual(
+                (*args, *kwargs.values())
+            ):
                 plan = kernels.Plan(not_derived=_UNUSUAL)
             elif operator.rule is not None:
                 plan = (operator.shortcut and operator.shortcut(args, result)) or operator.rule(
@@ -275,6 +309,13 @@ class Tracer(Tracker):
             at = phase, STREAM.number, STREAM.is_main
             needs_lt = _HAS_LT_WORKSPACE and _adds_a_bias(operator, args)
             self.backlog.append((self._carry_out, (plan, new, needs_lt, at)))
+        if operator.pricing is not None and self.work.readers:
+            if not on_device:
+                price = self.launcher.crossing
+            else:
+                is_unusual = is_unusual or (self.ledger.has_seen_unusual and _has_unusual(results))
+                price = self.launcher.launches.of_unusual if is_unusual else operator.pricing
+            self.launched = price(operator, args, kwargs, result, inputs, outputs)
         return result, outputs
 
     def _leave_undecided(self, new: list[Request], inputs: list[Use]) -> list[Request]:
@@ -393,7 +434,10 @@ class Tracer(Tracker):
     def _allocate(self, size: int, storage: Storage | None = None) -> Block | None:
         if not size:
             return None
+        reserved = self.allocator.reserved
         block = self.allocator.allocate(size, self._stream)
+        if self.allocator.reserved > reserved and storage is not None and storage.site.line:
+            self.reserved_by[storage.site.line] += self.allocator.reserved - reserved
         if self.allocator.allocated > self.least_bytes:
             self.least_bytes = self.allocator.allocated
         self.ledger.enter(block, block.size, storage)

@@ -69,6 +69,9 @@ class Result:
     gpu = _Figure(lambda m: m.gpu)
     #: The median step, and each step after the warm-up.
     step_ms = _Figure(lambda m: None if m.run is None else m.run.step_s * 1e3)
+    #: The median step as it is predicted for the card, and what that time is made of.
+    gpu_step_ms = _Figure(lambda m: m.gpu_step_ms)
+    gpu_time = _Figure(lambda m: m.gpu_time)
     times_s = _Figure(lambda m: list(m.times_s))
     total_s = _Figure(lambda m: m.total_s)
     items_per_s = _Figure(lambda m: m.items_per_s)

@@ -1,12 +1,12 @@
 """The sentences and tables about causes that take more than a template."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_gpubudget.diagnose.advice import Advice
 from pytest_gpubudget.model.baseline import CompositionBaseline
 from pytest_gpubudget.model.details import CATEGORIES, Composition, Leak, Tensors
-from pytest_gpubudget.model.measurement import Count
+from pytest_gpubudget.model.measurement import Count, LineCount
 from pytest_gpubudget.model.units import format_duration, format_size
 
 MOST_LINES = 40
@@ -16,6 +16,26 @@ COUNTERS = {
     "flops": "FLOPs",
     "bytes": "bytes moved",
     "syncs": "host syncs",
+    "gpu_syncs": "waits for the GPU",
+    "bus_bytes": "bytes copied between host and device",
+    "cache_flushes": "calls of empty_cache()",
+    "segments": "segments freed and allocated again",
+    "plain_flops": "FLOPs off the tensor cores",
+    "transposes": "layout transposes",
+    "graph_breaks": "graph breaks",
+    "recompiles": "recompiles",
+}
+_REASONS = {
+    "tensor_cores": "arithmetic on the tensor cores",
+    "plain_cores": "matmuls off the tensor cores",
+    "left_tensor_cores": "its matmuls left the tensor cores",
+    "memory": "passes over memory",
+    "transposes": "cuDNN transposes to channels-last and back",
+    "bus": "copies between host and device",
+    "link": "communication between cards",
+    "launches": "the card waits for the host to launch its kernels",
+    "syncs": "the host waits for the card, which then runs dry",
+    "segments": "the allocator frees its segments, and requests them again",
 }
 
 
@@ -59,10 +79,27 @@ def leaks(leak: Leak, gpu: str | None) -> str:
 
 def counter(name: str, old: Count, new: Count) -> str:
     def shown(count: Count) -> str:
-        ends = (format_size(n) if name == "bytes" else f"{n:,}" for n in (count.low, count.high))
+        ends = (_counted(name, n) for n in (count.low, count.high))
         return " to ".join(dict.fromkeys(ends))
 
     return f"{COUNTERS[name]} {shown(old)} → {shown(new)}"
+
+
+def _counted(name: str, amount: float) -> str:
+    return format_size(amount) if name.endswith("bytes") else f"{amount:,.1f}".removesuffix(".0")
+
+
+def line_count(name: str, at: LineCount, old: float, line: str) -> str:
+    change = f"{COUNTERS[name]} {_counted(name, old)} → {_counted(name, at.amount)} a step"
+    return f"  {change}, {line}  {shortened(at.source)}"
+
+
+def reserved_by(at: LineCount, line: str) -> str:
+    return f"  {format_size(at.amount):>12}  reserved for {line}  {shortened(at.source)}"
+
+
+def gpu_line(line: str, source: str, why: str, **facts: Any) -> str:
+    return time_in(name=f"{line}  {shortened(source)}  ({_REASONS[why]})", **facts)
 
 
 def misfit(gpu: str, size: int, room: int) -> str:
@@ -71,15 +108,22 @@ def misfit(gpu: str, size: int, room: int) -> str:
     return f"does not fit the {gpu}: {need}, CUDA context included"
 
 
-def advice(advice: Advice, on_memory: bool) -> str:
-    items = [item for item in advice.items if bool(item.saving_bytes) == on_memory]
-    lines = [f"  {item.text} ({amount(item.saving_bytes, item.saving_s)})" for item in items]
-    if len(items) > 1:
-        lines.append(f"  all together: {amount(advice.total_bytes * on_memory, advice.total_s)}")
+def advice(advice: Advice, subject: str) -> str:
+    items = [item for item in advice.items if item.subject == subject]
+    lines = [f"  {advised(vars(item))}" for item in items]
+    if len(items) > 1 and subject != "gpu_time":
+        total = _amount(advice.total_bytes * (subject == "memory"), advice.total_s)
+        lines.append(f"  all together: {total}")
     return "\n".join(["Try", *lines]) if lines else ""
 
 
-def amount(size_bytes: int | None, seconds: float | None) -> str:
+def advised(item: Mapping[str, Any]) -> str:
+    """One piece of advice, with what it would save."""
+    card = f", predicted for {item['gpu']}" if item.get("gpu") else ""
+    return f"{item['text']} ({_amount(item['saving_bytes'], item['saving_s'])}{card})"
+
+
+def _amount(size_bytes: int | None, seconds: float | None) -> str:
     return f"about -{format_size(size_bytes) if size_bytes else format_duration(seconds or 0)}"
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_gpubudget.model.units import MIB, counted, format_duration, format_size
-from pytest_gpubudget.report import ranks
-from pytest_gpubudget.report.causes import amount
+from pytest_gpubudget.report import gpu_time, ranks
+from pytest_gpubudget.report.causes import advised
 from pytest_gpubudget.report.figures import card_of
 from pytest_gpubudget.report.summary import Json, label_of
 
@@ -73,6 +73,8 @@ def _sentences(measurement: Json, has_failed: bool) -> Iterator[str]:
         yield "Step: " + ", ".join(f"{n} {format_duration(s)}" for n, s in times if s is not None)
         rates = ((name, steps[f"{name}_per_s"]) for name in ("steps", "items", "parameters"))
         yield "A second: " + ", ".join(f"{rate:,.1f} {name}" for name, rate in rates if rate)
+    if predicted := gpu_time.sentence(measurement):
+        yield predicted
     if profile := measurement["profile"]:
         total = sum(profile["phases_s"].values())
         shares = (f"{name} {s / total:.0%}" for name, s in profile["phases_s"].items())
@@ -113,7 +115,7 @@ def _sentences(measurement: Json, has_failed: bool) -> Iterator[str]:
 def _advice(measurement: Json, on_ranks: bool) -> Iterator[str]:
     for item in measurement["advice"]["items"]:
         if (item["kind"] in ("straggler", "communication")) == on_ranks:
-            yield f"Try: {item['text']} ({amount(item['saving_bytes'], item['saving_s'])})"
+            yield f"Try: {advised(item)}"
 
 
 def layer_headers(measurement: Json) -> tuple[str, ...]:

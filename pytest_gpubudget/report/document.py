@@ -91,6 +91,7 @@ def describe(
         "losses": measurement.losses,
         "step_ms": run.step_s * 1e3 if run else None,
         "step_includes_tracking": run.overhead_s > 0 if run else None,
+        "gpu_step_ms": measurement.gpu_step_ms,
         "items_per_s": measurement.items_per_s,
         "slowest_section": measurement.slowest_section,
         "bottlenecks": [_fields(bottleneck) for bottleneck in slow],

@@ -37,6 +37,13 @@ def of(measurement: Json) -> Iterator[Figure]:
             yield Figure("tracked_step_ms", "step time, with tracking", round(step_ms, 4), "ms")
         else:
             yield Figure("step_ms", "step time", round(step_ms, 4), "ms")
+    if time := measurement["gpu_time"]:
+        for key, title, seconds in (
+            ("step", "step", time["step_s"]),
+            ("busy", "work", time["busy_s"]),
+        ):
+            milliseconds = round(seconds[1] * 1e3, 4)
+            yield Figure(f"predicted_gpu_{key}_ms", f"GPU {title}, {kind}", milliseconds, "ms")
     if work := measurement["work"]:
         yield Figure("operators", "operators", work["counts"]["operators"]["median"], "a step")
         yield Figure("flops", "FLOPs", work["counts"]["flops"]["median"], "a step")

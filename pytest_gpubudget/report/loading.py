@@ -51,6 +51,7 @@ class _Findings:
     bottlenecks: list[time.Bottleneck] = field(default_factory=list)
     utilisation: dict[str, float | None] = field(default_factory=dict)
     step_ms: float | None = None
+    gpu_step_ms: float | None = None
     items_per_s: float | None = None
 
 

@@ -63,6 +63,10 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "not_derived": "Not derived, so the real peak may differ: {names:list}.",
     "in_ceiling": "The median step of {value:time} is within step_ms, {reference:time}",
     "over_ceiling": "Step time budget (step_ms) exceeded: " + _OVER,
+    "in_gpu_ceiling": "The step predicted for {gpu}, {value:time} and at most {most:time}, is "
+    "within step_ms, {reference:time}",
+    "over_gpu_ceiling": "Step time budget (step_ms) exceeded: {value:time} > {reference:time}, "
+    "predicted for {gpu}. Even the low end of its range is {least:time}",
     "may_be_over_ceiling": "The median step is over step_ms, " + _OVER + ", but {doubt}",
     "waiting": "waiting for a core, or the spread between runs, could explain it",
     "tracking": "tracking could explain it; rerun=True times the test without it",
@@ -78,6 +82,11 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "more_parameters": "The rules of prediction have changed too, but the model's parameters are "
     "×{ratio:.1f}.",
     "more_flops": "The rules of prediction have changed too, but a step's FLOPs are ×{ratio:.1f}.",
+    "fragmented": "The allocator reserves more than for {other}, though the tensors do not need "
+    "it: " + _MOVED + ", {kind}",
+    "reserved_by": causes.reserved_by,
+    "defragment": "No cached block fits a request that is larger than those before. Run the "
+    "largest batch first, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     "uncompared": "Memory cannot be compared: {why}",
     "nothing_seen": "Memory cannot be compared: no tensor was seen in {other}",
     "no_memory_baseline": "No memory baseline: record one with --update-baselines{others}",
@@ -106,6 +115,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "other_torch": "As the baseline is from torch {then} and this is {now}, this is only reported. "
     "{work}",
     "calls": lambda name, old, new, line: f"  {name} {old:g} → {new:g} a step, {line or NO_LINE}",
+    "line_count": causes.line_count,
     "most_work": lambda name, site, line: f"  most {causes.COUNTERS[name]}: {site}",
     "work_fails": "Growth fails from {floor:percent}.{accept}",
     "no_counters": "No counters in the baseline: record them with --update-baselines",
@@ -167,6 +177,21 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "time_disturbed": "Step time recorded as {after}, but {noise}",
     "time_stays": "The timing baseline stays at {reference:time}, as {noise}",
     "time_unrecorded": "No timing baseline recorded: {why}",
+    # The predicted GPU time against a baseline
+    "gpu_times": "predicted for {gpu}: " + _TIMES + " a step ({change:change}); the card's work "
+    "{busy_then:time} → {busy_now:time}{busy_change:change? ($)}",
+    "same_gpu_time": "GPU time matches {other}, {figures}",
+    "gpu_faster": "Faster on the GPU than {other}, {figures}.{keep}",
+    "gpu_slower": "Slower on the GPU than {other}, {figures}",
+    "gpu_time_new": "GPU step none → {value:time}" + _GPU,
+    "gpu_time_kept": "GPU step unchanged at {value:time}",
+    "gpu_time_moved": "GPU step " + _TIMES + _GPU,
+    "gpu_time_grew": lambda is_work: (
+        "\nWhere the " + ("card's work" if is_work else "step") + " grew"
+    ),
+    "gpu_time_goes": "\nWhere the time goes",
+    "gpu_line": causes.gpu_line,
+    "time_not_derived": "Not derived, so the real time may differ: {names:list}.",
     # A revision, or another report
     "new_test": "The test is new: it does not exist in {other}",
     "new_measurement": "The measurement is new: it does not exist in {other}",
@@ -190,6 +215,10 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "no_rerun": "time fails only if repeated steps take {factor:g} times as long, as rerun is off",
     "no_rerun_to_count": "work is not counted on a GPU, as rerun is off",
     "cpu_ceiling": "step_ms applies on a CPU only with --gpu-budget-device=cpu",
+    "ceiling_in_range": "step_ms is not checked, as the real step may lie on either side of it",
+    "no_gpu_time_baseline": "the predicted GPU time is not gated, as {other} has none{record}",
+    "other_time_model": "the predicted GPU time is not gated, as {other} is from other rules or "
+    "other figures for the card{record}",
     "other_rules": "the baseline is from other rules of prediction, so only a much larger model "
     "can fail: " + _AGAIN,
     "unredirected": "time is not gated, as its baseline was taken without the predicted GPU: "
@@ -235,6 +264,7 @@ class _Wording(string.Formatter):
         self.known = fields | {
             "other": against.revision or "the baseline",
             "accept": " If it is intended, accept it with --update-baselines." * is_stored,
+            "record": ": record it with --update-baselines" * is_stored,
             "keep": " Keep it with --update-baselines." * is_stored,
         }
 

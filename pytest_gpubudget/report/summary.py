@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pytest_gpubudget.model.units import counted, format_change, format_duration, format_size
-from pytest_gpubudget.report import figures
+from pytest_gpubudget.report import figures, gpu_time
 from pytest_gpubudget.report.document import peak_of
 from pytest_gpubudget.report.figures import Json as Json
 from pytest_gpubudget.report.text import skipped_for_gpu_line
@@ -163,6 +163,7 @@ def headroom_lines(document: Json) -> Iterator[str]:
             total = format_size(sum(peaks))
             yield f"Suite total: {total}{label}, a sum of peaks that are never held together"
     yield from figures.prediction_lines(document)
+    yield from gpu_time.lines(document)
 
 
 def _without_repeats(checks: Iterable[Json]) -> Iterable[Json]:
@@ -196,7 +197,7 @@ def remarks(
                 or verdict in ("fail", "improved")
                 or (
                     document["mode"] in ("against", "compare")
-                    and check["kind"] in ("memory", "time")
+                    and check["kind"] in ("memory", "time", "gpu_time")
                 )
             ):
                 yield label, message

@@ -30,7 +30,9 @@ FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 #: Their kinds, by how their names start. A rank contributes their first argument.
 _FUNCTIONAL_KINDS = {
     **{kind: kind for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")},
-    **{"broadcast": "broadcast", "isend": "send", "irecv": "recv"},
+    "broadcast": "broadcast",
+    "isend": "send",
+    "irecv": "recv",
     "shard_dim_alltoall": "all_to_all",
 }
 

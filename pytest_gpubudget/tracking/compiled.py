@@ -1,5 +1,7 @@
 """Keeping torch.compile at work while a dispatch mode is on."""
 
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -7,10 +9,12 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.frames import is_users
 from pytest_gpubudget.tracking.internals import TorchDispatchMode
 
 #: Whether this torch compiles under a mode that asks for it.
 COMPILES_UNDER_MODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+_RESUMED = re.compile(r"torch_dynamo_resume_in_.*_at_([0-9]+)")
 
 
 @contextmanager
@@ -38,6 +42,32 @@ def reporting_buffers(report: Callable[[torch.Tensor], None]) -> Iterator[None]:
             yield
     finally:
         _rebind(allocate_and_report, allocate)
+
+
+@contextmanager
+def reporting_calls(report: Callable[[str, int, tuple[str, int] | None], None]) -> Iterator[None]:
+    """Reports `recompiles` around each compiled call, and `graph_breaks` as they are passed.
+
+    torch counts a break only when it compiles, which an earlier test may have done. So what is
+    counted is each graph that runs in the rest of a broken function, with the break's line.
+    """
+    switch, known = internals.find("maybe_set_eval_frame"), graphs()
+
+    def report_then_switch(callback: Any) -> Any:
+        nonlocal known
+        wrapper = sys._getframe(1)
+        if wrapper.f_code.co_name == "compile_wrapper":
+            before, known = known, graphs()
+            report("recompiles", max(0, known - before), None)
+        elif callback is None and wrapper.f_back:
+            file, name = wrapper.f_back.f_code.co_filename, wrapper.f_back.f_code.co_name
+            if resumed := _RESUMED.fullmatch(name):
+                report("graph_breaks", 1, (file, int(resumed[1])) if is_users(file) else None)
+        return switch(callback)
+
+    internals.skip_code(report_then_switch.__code__)
+    with internals.replaced("maybe_set_eval_frame", report_then_switch):
+        yield
 
 
 def _rebind(old: object, new: object) -> None:

@@ -67,6 +67,8 @@ class Operator:
             self.kernel = _METHODS.get(func.name()) or internals.op_of(func)
         self.rule: Any = None
         self.shortcut: Any = None
+        self.pricing: Any = None
+        self.switches: Any = None
 
 
 def derivative() -> str | None:

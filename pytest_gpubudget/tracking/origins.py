@@ -114,6 +114,11 @@ class Origins:
         if type(nodes.running()[0]) is AccumulateGrad:
             self._claim(args, "gradients")
 
+    def see_unmade(self, storage: Storage) -> None:
+        """One that no operator makes, as when it is loaded from a file, comes from this line."""
+        if not storage.site.stack:
+            storage.site = self.site_of(sys._getframe(1))
+
     def _describe(self, tensor: Tensor, storage: Storage) -> None:
         """One that was made out of sight gets the shape of this first use."""
         if storage.dtype is None:

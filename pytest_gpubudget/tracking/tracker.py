@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from pytest_gpubudget.tracking.internals import (
     get_sequence_nr,
     set_eval_frame,
 )
-from pytest_gpubudget.tracking.ledger import Ledger, Use
+from pytest_gpubudget.tracking.ledger import Ledger, Line, Use
 from pytest_gpubudget.tracking.modes import pushed
 from pytest_gpubudget.tracking.operators import PLAIN, Operator, are_ordinary
 from pytest_gpubudget.tracking.origins import Origins
@@ -86,6 +87,9 @@ class Tracker(ABC):
         self.operator_count = 0
         #: Of the latest operator, without what following it took.
         self.kernel_s = 0.0
+        #: What it has launched on a predicted GPU, for `on_launch`.
+        self.launched: Any = None
+        self.on_launch: Callable[..., None] = lambda *_: None
         self.other_devices: set[str] = set()
         self.before_allocating: Callable[[], None] | None = None
         self.on_left_behind: Callable[[], None] = self.ledger.left_behind.clear
@@ -120,12 +124,18 @@ class Tracker(ABC):
         internals.skip_code(_dispatch.__code__)
         with (
             self.origins.watching(),
+            compiled.reporting_calls(self._see_compiled),
             self.ledger.garbage.watching(),
             patched(_Mode, "tracker", self),
             in_new_threads(lambda: pushed(_Mode())),  # type: ignore[no-untyped-call]
             self._mode,
         ):
             yield
+
+    def _see_compiled(self, counter: str, amount: int, line: Line | None) -> None:
+        if amount and self.work.readers:
+            line = line or self.origins.site_of(sys._getframe(1)).line
+            self.work.by_line[counter, line] += amount
 
     @property
     def is_innermost(self) -> bool:
@@ -171,6 +181,9 @@ class Tracker(ABC):
             plain = None if self.ledger.has_seen_unusual else inputs + outputs
             line = line or (None if operator.syncs else site.line)
             self.work.count(operator, args, result, line, plain)
+        if (launch := self.launched) is not None:
+            self.launched = None
+            backlog.append((self.on_launch, (launch, line or site.line, site.module, phase)))
         if len(backlog) >= backlog.limit:
             backlog.catch_up()
         if gap is not None:

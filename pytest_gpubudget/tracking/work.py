@@ -7,19 +7,30 @@ import statistics
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import islice
 from types import FrameType
 from typing import Any
 
 import torch
 
-from pytest_gpubudget.model.measurement import COUNTERS, NO_LINE, Count, Work
+from pytest_gpubudget.model.measurement import (
+    COUNTERS,
+    LINE_COUNTERS,
+    NO_LINE,
+    Count,
+    LineCount,
+    LineCounts,
+    Work,
+)
 from pytest_gpubudget.tracking import compiled
-from pytest_gpubudget.tracking.frames import AUTHORS, place
+from pytest_gpubudget.tracking.frames import AUTHORS, place, source
 from pytest_gpubudget.tracking.ledger import Line, Use
 from pytest_gpubudget.tracking.operators import Operator
 
 #: Steps of one measurement that are counted.
 MAX_STEPS = 200
+#: The lines that are kept for a counter.
+_LINES = 10
 
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 
@@ -33,6 +44,8 @@ class WorkCounter:
     def __init__(self, sees_compiles: bool) -> None:
         self.sees_compiles = sees_compiles
         self.totals: Totals = defaultdict(lambda: [0] * len(COUNTERS))
+        #: Those in LINE_COUNTERS and recompiles, by counter and line.
+        self.by_line: Counter[tuple[str, Line | None]] = Counter()
         #: The measurements that still want steps counted.
         self.readers: list[StepCounts] = []
 
@@ -97,11 +110,15 @@ class StepCounts:
         self._first: Totals = {}
         self._last: Totals = {}
         self._compiles = 0
+        self._lines_before = counter.by_line.copy()
+        #: What the steps have added to `by_line`, apart from the first if there are more.
+        self._lines: Counter[tuple[str, Line | None]] = Counter()
         counter.readers.append(self)
 
     def begin_step(self) -> None:
         if len(self._steps) < MAX_STEPS:
             self._before, self._compiles = self._snapshot(), compiled.graphs()
+            self._lines_before = self._counter.by_line.copy()
 
     def end_step(self) -> None:
         if len(self._steps) >= MAX_STEPS:
@@ -109,7 +126,12 @@ class StepCounts:
         self._last = self._snapshot()
         if len(self._steps) < 2:
             self._first = self._before
+            self._lines.clear()
         step = {name: _since(self._before, self._last, name).total() for name in COUNTERS}
+        added = self._counter.by_line - self._lines_before
+        self._lines += added
+        for name in LINE_COUNTERS:
+            step[name] = sum(amount for (counter, _), amount in added.items() if counter == name)
         self._steps.append(step | {"recompiles": max(0, compiled.graphs() - self._compiles)})
         if len(self._steps) == MAX_STEPS:
             self.discard()
@@ -126,10 +148,7 @@ class StepCounts:
         steps = self._steps[1:] or self._steps
         if not any(step["operators"] or step["recompiles"] for step in self._steps):
             return None
-        counts = {}
-        for name in COUNTERS:
-            values = [step[name] for step in steps]
-            counts[name] = Count(min(values), statistics.median_low(values), max(values))
+        counts = {name: _count(steps, name) for name in COUNTERS}
         sites = {name: _since(self._first, self._last, name) for name in COUNTERS}
         calls: Counter[str] = Counter()
         lines: dict[str, str] = {}
@@ -149,7 +168,24 @@ class StepCounts:
                 for name, (operator, line) in largest.items()
             },
             largest_lines={name: place(*line) for name, (_, line) in largest.items() if line},
+            by_line={
+                name: LineCounts(count, self._largest_lines(name, len(steps)))
+                for name in (*LINE_COUNTERS, "recompiles")
+                if (count := _count(steps, name)).high
+            },
         )
+
+    def _largest_lines(self, name: str, steps: int) -> tuple[LineCount, ...]:
+        own = ((at, n) for (counter, at), n in self._lines.most_common() if counter == name and at)
+        return tuple(
+            LineCount(place(*at), source(*at), round(amount / steps, 1))
+            for at, amount in islice(own, _LINES)
+        )
+
+
+def _count(steps: list[dict[str, int]], name: str) -> Count:
+    values = [step[name] for step in steps]
+    return Count(min(values), statistics.median_low(values), max(values))
 
 
 def _since(before: Totals, after: Totals, counter: str) -> Counter[tuple[str, Line | None]]:

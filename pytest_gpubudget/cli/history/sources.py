@@ -10,8 +10,15 @@ from typing import Any, NamedTuple
 from pytest_gpubudget.baselines.format import LIMITS, decode
 from pytest_gpubudget.cli.history.trends import Point
 from pytest_gpubudget.gate.reports import memory_kind
-from pytest_gpubudget.gate.rules import few_runs
-from pytest_gpubudget.model.baseline import KINDS, Baseline, FileKind, MemoryBaseline, TimeBaseline
+from pytest_gpubudget.gate.rules import few_runs, gpu_time
+from pytest_gpubudget.model.baseline import (
+    KINDS,
+    Baseline,
+    FileKind,
+    GpuTimeBaseline,
+    MemoryBaseline,
+    TimeBaseline,
+)
 from pytest_gpubudget.model.errors import BaselineError, ReportError, SettingError
 from pytest_gpubudget.model.measurement import Count
 from pytest_gpubudget.model.settings import Settings
@@ -28,7 +35,7 @@ _CPU_KEYS = ("linux", "darwin", "windows")
 
 class Series(NamedTuple):
     label: str
-    #: memory, time, operators or flops.
+    #: memory, time, gpu_time, gpu_work, operators or flops.
     figure: str
     #: Figures of another kind or from other hardware are a series of their own.
     environment: str
@@ -45,6 +52,7 @@ class History:
     count: int = 0
     skipped: list[str] = field(default_factory=list)
     _first_times: dict[Series, TimeBaseline] = field(default_factory=dict)
+    _first_models: dict[Series, str] = field(default_factory=dict)
 
     def _add(self, key: Series, point: Point, margin: Margin) -> None:
         if point.value > 0:
@@ -63,6 +71,19 @@ class History:
         for name in ("operators", "flops") if counts else ():
             point = Point(at[0], counts[name].median, about=at[1])
             self._add(key._replace(figure=name), point, settings.margin(name))
+
+    def add_gpu_time(
+        self, key: Series, at: tuple[str, str], time: GpuTimeBaseline, settings: Settings
+    ) -> None:
+        """Times from other rules, or other figures for the card, are a series of their own."""
+        if self._first_models.setdefault(key, time.model) != time.model:
+            key = key._replace(environment=f"{key.environment}, model {time.model}")
+        for index, (figure, spread) in enumerate(
+            (("gpu_work", time.busy_s), ("gpu_time", time.step_s))
+        ):
+            parts = {reason.replace("_", " "): ms[index] for reason, ms in time.reasons.items()}
+            point = Point(at[0], spread.median, parts, about=at[1])
+            self._add(key._replace(figure=figure), point, settings.margin(figure))
 
     def add_time(
         self,
@@ -129,6 +150,10 @@ def _figures(report: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
             figures,
             settings,
         )
+        if each.gpu_time is not None:
+            key = Series(label, "gpu_time", memory_kind(each, environment))
+            time = gpu_time.baseline_of(each.gpu_time, environment["torch"])
+            yield History.add_gpu_time, key, time, settings
         if times := few_runs.as_baseline(each, environment["torch"]):
             key = Series(label, "time", environment["time_key"] or "unknown hardware")
             phases = each.profile.phases_s if each.profile else {}
@@ -182,6 +207,8 @@ def _add_baseline(history: History, key: Series, at: tuple[str, str], baseline: 
         parts = baseline.composition.categories if baseline.composition else {}
         counts = baseline.work.counts if baseline.work else {}
         history.add_memory(key, at, (baseline.peak_allocated_bytes, parts, counts), Settings())
+        if baseline.gpu_time is not None:
+            history.add_gpu_time(key, at, baseline.gpu_time, Settings())
     else:
         phases = baseline.profile.phases if baseline.profile else {}
         history.add_time(key, at, baseline, phases, Settings())

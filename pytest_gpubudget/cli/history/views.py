@@ -14,6 +14,8 @@ from pytest_gpubudget.model.units import MIB, counted, format_change, format_dur
 from pytest_gpubudget.report import charts, pages
 from pytest_gpubudget.report.terminal import inert, shown_label
 
+_TIMES = ("time", "gpu_time", "gpu_work")
+_UNITS = {"memory": ("MiB", MIB), "flops": ("GFLOP", 1e9), **dict.fromkeys(_TIMES, ("ms", 1e-3))}
 _WORST_FIRST = ("degrading", "improving", "stable")
 _BLOCKS, _SPARKS = "▁▂▃▄▅▆▇█", 20
 
@@ -30,7 +32,9 @@ def rows(history: History) -> list[Row]:
     shown = (
         row
         for row in found
-        if row.key.figure in ("memory", "time") or row.analysis.steps or row.analysis.drift
+        if row.key.figure in ("memory", "time", "gpu_time")
+        or row.analysis.steps
+        or row.analysis.drift
     )
     return sorted(shown, key=lambda row: (_WORST_FIRST.index(row.analysis.trend), row.key))
 
@@ -69,7 +73,7 @@ def _figure(key: Series, found: Sequence[Row] = ()) -> str:
 
 
 def _amount(key: Series, value: float) -> str:
-    if key.figure == "time":
+    if key.figure in _TIMES:
         return format_duration(value)
     return format_size(value) if key.figure == "memory" else f"{value:,.0f}"
 
@@ -102,9 +106,7 @@ def _remarks(row: Row) -> Iterator[str]:
 def page(found: Sequence[Row], source: str) -> str:
     plots = []
     for row in found:
-        unit, scale = {"memory": ("MiB", MIB), "time": ("ms", 1e-3), "flops": ("GFLOP", 1e9)}.get(
-            row.key.figure, ("", 1)
-        )
+        unit, scale = _UNITS.get(row.key.figure, ("", 1))
         labels, values = [p.label for p in row.points], [p.value / scale for p in row.points]
         remarks = list(_remarks(row))
         if len(names := list(row.analysis.bottlenecks.values())) == 1:

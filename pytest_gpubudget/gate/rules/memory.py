@@ -88,9 +88,34 @@ def _check(
         return budgets.with_circumstances(failed, memory, peak - old - threshold + 1)
     if missed := memory.incomplete or memory.elsewhere:
         return result("inconclusive", Finding("uncompared", why=missed))
+    if metric == "allocated" and (failed_in_reserve := _check_reserve(measurement, baseline)):
+        return failed_in_reserve
     if verdict == "improved" and not is_chance:
         return result("improved", Finding("shrank", figures=figures))
     return result("pass", Finding("same_memory", figures=figures))
+
+
+def _check_reserve(measurement: Measurement, baseline: MemoryBaseline) -> Check | None:
+    """A failure, if much more is reserved beside the tensors, which can make a card run out too."""
+    memory, then = measurement.memory, baseline.peak_reserved_bytes
+    # What the collector or another stream holds up decides by chance which blocks are free.
+    is_chance = baseline.garbage or (memory.source == "measured" and memory.worst)
+    is_unlike = memory.inherited_bytes or _unseen_by(baseline, memory, "reserved")
+    if not (then and (now := memory.peak_reserved_bytes)) or is_chance or is_unlike:
+        return None
+    more_tensors = max(0, (memory.peak_allocated_bytes or 0) - baseline.peak_allocated_bytes)
+    if now - then - more_tensors < (threshold := THRESHOLDS.fragmentation.of(then)):
+        return None
+    notes = (
+        *(Finding("reserved_by", at=at, line=at.line) for at in memory.reserved_by),
+        Finding("defragment"),
+        Finding("growth_fails", size=threshold),
+    )
+    finding = Finding("fragmented", kind=budgets.kind_of(memory, "reserved"))
+    share = now / then - 1
+    return Check(
+        "memory", "fail", finding, measurement.name, now, then, share, (share, share), notes=notes
+    )
 
 
 def update(

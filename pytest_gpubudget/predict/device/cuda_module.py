@@ -110,6 +110,13 @@ def _peaks() -> Watermark:
 
 def _synchronize(*_: object, **__: object) -> None:
     _allocator().synchronize()
+    if Tracer.current is not None:
+        Tracer.current.launcher.wait("synchronize")
+
+
+def _empty_cache() -> None:
+    if Tracer.current is not None:
+        Tracer.current.empty_cache()
 
 
 def _tune(change: Callable[[tuning.Tuning], tuning.Tuning]) -> None:
@@ -200,7 +207,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "current_device": lambda: Redirector.cuda.index,
         "current_stream": lambda: _Stream(stream_id=STREAM.number),
         "default_stream": lambda: _Stream(stream_id=0),
-        "empty_cache": lambda: _allocator().empty_cache(),
+        "empty_cache": _empty_cache,
         "get_device_capability": lambda: _card().capability,
         "get_device_name": lambda: _properties(_card()).name,
         "get_rng_state": torch.get_rng_state,

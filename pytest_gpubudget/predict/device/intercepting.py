@@ -110,7 +110,7 @@ def _inside_torch() -> Iterator[None]:
             if redirector is None or (where := meaning(target)) is None:
                 return usual(storage, location)
             if where is Where.DEVICE:
-                redirector.residence.put([(storage.untyped(), storage.nbytes())])
+                redirector.residence.receive([(storage.untyped(), storage.nbytes())])
             return storage
 
         usual = find_restore(map_location)

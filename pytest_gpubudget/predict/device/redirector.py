@@ -22,6 +22,7 @@ from pytest_gpubudget.model.errors import NeedsRealGpu
 from pytest_gpubudget.predict import host
 from pytest_gpubudget.predict.device import presence
 from pytest_gpubudget.predict.device.residence import Residence, memory_of
+from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.internals import DeviceContext, device_constructors, tree_map_only
 from pytest_gpubudget.tracking.modes import function_modes
@@ -47,6 +48,7 @@ _PLUMBING = (
 )
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
 _LINEAR_IN_PARTS = partial(in_parts, torch.ops.aten.linear.default)
+_NUMBERS = (Tensor.item, Tensor.__float__, Tensor.__format__)
 _MAY_HOLD_TENSORS = (Tensor, tuple, list)
 
 
@@ -125,7 +127,7 @@ class Redirector:
     def _put(self, *tensors: Tensor) -> None:
         with internals.DisableTorchFunction():
             for tensor in tensors:
-                self.residence.put(memory_of(tensor))
+                self.residence.receive(memory_of(tensor))
 
     def _move(self, where: Where, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A move is a copy, as on a GPU: the copy and its source have lives of their own."""
@@ -135,7 +137,9 @@ class Redirector:
         if goes == is_there:
             return result
         if result is tensor:
-            result = self._run(goes, Tensor.to, (tensor, tensor.dtype), {"copy": True})
+            is_later = any(arg is True for arg in args[1:]) or kwargs.get("non_blocking", False)
+            how = {"copy": True, "non_blocking": is_later}
+            result = self._run(goes, Tensor.to, (tensor, tensor.dtype), how)
         with internals.DisableTorchFunction():
             if result.grad_fn is not None:
                 back = Where.DEVICE if is_there else Where.HOST
@@ -157,8 +161,11 @@ class Redirector:
     def _cuda(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         device = args[1] if len(args) > 1 else kwargs.get("device")
         check_card(device)
-        layout = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
-        return self._move(Where.DEVICE, Tensor.to, (args[0], ON_THE_CARD), layout)
+        how = {
+            "memory_format": kwargs.get("memory_format", torch.preserve_format),
+            "non_blocking": args[2] if len(args) > 2 else kwargs.get("non_blocking", False),
+        }
+        return self._move(Where.DEVICE, Tensor.to, (args[0], ON_THE_CARD), how)
 
     def _type(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """As in `x.type(torch.cuda.FloatTensor)`."""
@@ -218,6 +225,15 @@ class Redirector:
             doubt = weakref.WeakMethod(self.residence.doubt)
             weights.register_hook(lambda _: (name := doubt()) and name(_ATTENTION_WEIGHTS))
         return output, weights
+
+    def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """No operator shows these reads, but for that of a number which has data."""
+        if self.residence.follows_operators and (NoData.current or func not in _NUMBERS):
+            with internals.DisableTorchFunction():
+                is_unseen = func not in _NUMBERS or NoData.current.lacks_data(args[0])  # type: ignore[union-attr]
+                if is_unseen and not frames.caller(_PLUMBING).startswith(frames.OWN):
+                    self.residence.read_back(args[0])
+        return self._run(None, func, args, kwargs)
 
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args[0].clone()
@@ -290,6 +306,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.isclose, Tensor.isclose, torch.unravel_index), Redirector._inexact),
     **dict.fromkeys((torch.native_batch_norm, torch.native_group_norm), Redirector._inexact),
     torch.nn.functional.multi_head_attention_forward: Redirector._attend,
+    **dict.fromkeys((Tensor.tolist, Tensor.__repr__, *_NUMBERS), Redirector._read),
     Tensor.pin_memory: Redirector._pin,
     internals.parse_to: Redirector._module_to,
     torch.device: Redirector._new_device,

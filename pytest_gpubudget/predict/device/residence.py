@@ -31,6 +31,12 @@ class Residence(Protocol):
 
     def put(self, memory: Iterable[Owned]) -> None: ...
 
+    def receive(self, memory: Iterable[Owned]) -> None:
+        """As `put`, for memory that the code has filled on the host."""
+
+    def read_back(self, tensor: Tensor) -> None:
+        """The code reads the tensor's values, by no operator."""
+
     def doubt(self, what: str) -> None:
         """Names something on the device whose memory is not derived."""
 
@@ -49,6 +55,11 @@ class Tags:
         for owner, _ in memory:
             if not hasattr(owner, _MARK):
                 setattr(owner, _MARK, next(_ORDER))
+
+    receive = put
+
+    def read_back(self, tensor: Tensor) -> None:
+        """Outside a measurement nothing is counted."""
 
     def doubt(self, what: str) -> None:
         """Outside a measurement there is no figure to doubt."""

@@ -29,7 +29,7 @@ def workspace(given: dict[str, Any], results: Sequence[Any], card: Card) -> Work
     if is_depthwise or not internals.get_cudnn_enabled() or not _has_tensor_cores(weight, card):
         return Workspace()
     output = given.get("grad_output", results[0])
-    is_last = any(map(_is_channels_last, (source, weight)))
+    is_last = any(map(is_channels_last, (source, weight)))
     grain = _VECTOR_BYTES // weight.element_size()
     copies = sum(
         _padded_bytes(tensor, grain)
@@ -46,7 +46,7 @@ def _has_tensor_cores(weight: Tensor, card: Card) -> bool:
     return weight.dtype in least and card.capability >= least[weight.dtype]
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
+def is_channels_last(tensor: Tensor) -> bool:
     return tensor.dim() > 3 and not tensor.is_contiguous() and tensor.stride(1) == 1
 
 

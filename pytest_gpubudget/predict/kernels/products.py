@@ -30,19 +30,19 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
     operands = [given[name] for name in names if name in given]
     if "beta" not in given:
         operands.insert(0, given["self"])
-    copied = [size(matrix) for matrix in operands if not _suits_cublas(matrix)]
+    copied = [size(matrix) for matrix in operands if not suits_cublas(matrix)]
     return Plan(after=copied, uses_cublas=results[0].numel() > 0)
 
 
 def _usual_product(args: Any, result: Tensor) -> Plan | None:
-    is_usual = _suits_cublas(args[-1]) and _suits_cublas(args[-2]) and result.numel()
+    is_usual = suits_cublas(args[-1]) and suits_cublas(args[-2]) and result.numel()
     return _NO_COPIES if is_usual else None
 
 
 SHORTCUTS.update(dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm"), _usual_product))
 
 
-def _suits_cublas(matrix: Tensor) -> bool:
+def suits_cublas(matrix: Tensor) -> bool:
     if matrix.is_contiguous() or matrix.dim() < 2:
         return True
     down, across = matrix.stride()[-2:]

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pytest_gpubudget.model.details import CATEGORIES, Span, Track
 from pytest_gpubudget.model.units import MIB
-from pytest_gpubudget.report import figures
+from pytest_gpubudget.report import figures, gpu_time
 from pytest_gpubudget.report.summary import Json, label_of
 from pytest_gpubudget.report.text import one_line
 
@@ -34,7 +34,23 @@ def render(document: Json) -> str:
                     {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
                 )
                 events += (each | {"pid": pid} for each in _events(part, measurement, offset_s))
+            if measurement["gpu_time"]:
+                pid = next(processes)
+                events += (each | {"pid": pid} for each in _predicted(label, measurement))
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}) + "\n"
+
+
+def _predicted(label: str, measurement: Json) -> Iterator[Event]:
+    """A process of its own, as its clock is not the one that the steps ran by."""
+    name = f"{label} (one step, {one_line(figures.kind_of(measurement))})"
+    yield {"ph": "M", "name": "process_name", "args": {"name": name}}
+    stretches = gpu_time.stretches(measurement)
+    for tid, lane in enumerate(dict.fromkeys(each.lane for each in stretches), start=1):
+        yield {"ph": "M", "tid": tid, "name": "thread_name", "args": {"name": lane}}
+        for each in (each for each in stretches if each.lane == lane):
+            start, end = round(each.start_s * 1e6), round(each.end_s * 1e6)
+            times = {"ts": start, "dur": end - start}
+            yield {"ph": "X", "tid": tid, "cat": "predicted", "name": one_line(each.name), **times}
 
 
 def _events(part: Json, measurement: Json, offset_s: float) -> Iterator[Event]:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pytest_gpubudget.model.details import CATEGORIES
 from pytest_gpubudget.model.units import MIB, format_change, format_duration, format_size
-from pytest_gpubudget.report import charts, details, figures, pages, ranks, summary
-from pytest_gpubudget.report.causes import amount
+from pytest_gpubudget.report import charts, details, figures, gpu_time, pages, ranks, summary
+from pytest_gpubudget.report.causes import advised
 from pytest_gpubudget.report.document import peak_of
 from pytest_gpubudget.report.summary import Json
 from pytest_gpubudget.report.text import not_checked_line
@@ -77,6 +77,11 @@ def _measurement(test: Json, measurement: Json) -> dict[str, Any]:
         "against": _pair(checks.get("memory", {}), format_size),
         "timing": _pair(time, format_duration) or list(_step_alone(measurement)),
         "timing_note": time.get("message", "").partition("\n")[0],
+        "gpu_step": measurement["gpu_step_ms"]
+        and format_duration(measurement["gpu_step_ms"] / 1e3),
+        "gpu_note": gpu_time.sentence(measurement),
+        "gpu_timing": _pair(checks.get("gpu_time", {}), format_duration),
+        "gpu_lanes": gpu_time.lanes(measurement),
         "phases": list(_shares(profile["phases_s"])) if profile else [],
         "sections": [
             [name, str(tally["count"]), format_duration(tally["mean_s"])]
@@ -85,10 +90,7 @@ def _measurement(test: Json, measurement: Json) -> dict[str, Any]:
         "layers": (details.layer_headers(measurement), layers),
         "ranks": ranks.table(measurement),
         "rank_sentences": list(ranks.sentences(measurement)),
-        "advice": [
-            f"{item['text']} ({amount(item['saving_bytes'], item['saving_s'])})"
-            for item in measurement["advice"]["items"]
-        ],
+        "advice": list(map(advised, measurement["advice"]["items"])),
     }
 
 

@@ -1,0 +1,229 @@
+"""What one call costs the host and the card, worked out once for each operator and its shapes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.model.gpu_time import Reason
+from pytest_gpubudget.predict.kernels.checked import CHECKED
+from pytest_gpubudget.predict.time import convolutions, passes, products, roofline  # noqa: F401
+from pytest_gpubudget.predict.time.kernel import RULES, Call, Kernel
+from pytest_gpubudget.predict.time.roofline import Constants
+from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.ledger import Use
+from pytest_gpubudget.tracking.operators import Operator, by_name
+
+#: Goes up in each release whose rules predict another time, or other counters, for any code.
+VERSION = 1
+_REMEMBERED = 4096
+#: Assumed, as no published step shows them. The host's time for each tensor in a list; from the
+#: card's last kernel until a waiting host goes on; and to free a segment and request it again.
+_LISTED_S, _WAKING_S, _SEGMENT_S = 0.5e-6, 10e-6, 200e-6
+#: Assumed too: the share of the bus or link that data gets, the host's own rate in staging a
+#: copy of pageable memory, and the latency of one hop of a collective.
+_PAYLOAD, _STAGING_GB_PER_S, _HOP_S = 0.8, 12, 5e-6
+#: The host waits for these, to learn a value or the size of a result.
+_WAITING = {
+    *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
+    *("_unique", "_unique2", "unique_dim", "unique_consecutive", "_linalg_check_errors"),
+}
+_WITH_MASKS = {"index", "index_put", "_index_put_impl"}
+_CUDNN = {"convolution", "convolution_backward", "_rnn", "_rnn_backward"}
+#: Their memory traffic is the least of what they do.
+_SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve", "_cdist", "_ctc")
+_UNUSUAL = "sparse, nested and subclass tensors"
+
+
+class Launch:
+    """The cost of one call. Equal calls share one of these."""
+
+    __slots__ = (
+        *("busy_s", "counts", "host_reason", "host_s", "kernels", "label", "largest", "link_s"),
+        *("not_derived", "reasons", "waits"),
+    )
+
+    def __init__(self, label: str, host_s: float, reasons: dict[Reason, float]) -> None:
+        self.label, self.host_s = label, host_s
+        #: The card's work, by reason and in all.
+        self.reasons, self.busy_s = reasons, sum(reasons.values())
+        self.host_reason: Reason = "launches"
+        self.kernels: tuple[Kernel, ...] = ()
+        #: The host goes on only once the card has done this and all before it.
+        self.waits = False
+        #: Of a collective, which the card's kernels do not have to wait for.
+        self.link_s = 0.0
+        #: What it adds to the counters.
+        self.counts: dict[str, int] = {}
+        self.not_derived: str | None = None
+        #: The elements of its largest tensor, the length of that one's rows, and their width.
+        self.largest = (0, 0, 0)
+
+    def waiting(self) -> "Launch":
+        self.waits, self.host_reason = True, "syncs"
+        self.host_s += _WAKING_S
+        self.counts["gpu_syncs"] = 1
+        return self
+
+
+class Launches:
+    """Prices calls for one card. If its speeds are not known, they only have their counts."""
+
+    def __init__(self, card: Card, constants: Constants = roofline.FITTED) -> None:
+        self.card, self.constants = card, constants
+        host_us = card.speeds.launch_us if card.speeds else None
+        self.launch_s = (host_us or constants.launch_us) / 1e6
+        self.library_s = self.launch_s * constants.library_us / constants.launch_us
+        self._known: dict[Any, Launch] = {}
+
+    def seconds(self, kernel: Kernel) -> float:
+        speeds = self.card.speeds
+        return roofline.seconds(kernel, self.card, speeds, self.constants) if speeds else 0.0
+
+    def of_operator(
+        self,
+        operator: Operator,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        inputs: list[Use],
+        outputs: list[Use],
+    ) -> Launch:
+        key = (
+            operator,
+            operator.switches and operator.switches(args, kwargs),
+            *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor, _ in inputs],
+            *[tensor.shape for tensor, _ in outputs],
+        )
+        if (launch := self._known.get(key)) is None:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            call = Call(
+                by_name(operator.func, args, kwargs),
+                [tensor for tensor, _ in inputs],
+                [tensor for tensor, _ in outputs],
+                self.card,
+                _allows_tf32("conv" if operator.name in _CUDNN else "matmul"),
+            )
+            launch = self._known[key] = self.of_call(operator, call)
+            if operator.flops is not None and "tensor_cores" not in launch.reasons:
+                launch.counts["plain_flops"] = operator.flops(args, result)
+        return launch
+
+    def of_call(self, operator: Operator, call: Call) -> Launch:
+        name = operator.name.removesuffix("_")
+        is_listed = name.startswith(("_foreach_", "_fused_", "_amp_foreach")) and name not in RULES
+        rule = passes.listed if is_listed else RULES.get(name, passes.elementwise)
+        tensors = [*call.inputs, *call.outputs]
+        is_empty = not any(tensor.numel() for tensor in call.outputs or tensors)
+        launch = self.of_kernels(operator.label or name, () if is_empty else rule(call))
+        launch.host_s += is_listed * _LISTED_S * len(tensors)
+        if not is_empty:
+            largest = max(tensors, key=torch.Tensor.numel)
+            launch.largest = largest.numel(), (1, *largest.shape)[-1], largest.element_size()
+        if not _is_derived(operator, name):
+            launch.not_derived = operator.label
+        if transposes := sum(kernel.kind == "transpose" for kernel in launch.kernels):
+            launch.counts["transposes"] = transposes
+        return launch.waiting() if _waits(name, call) else launch
+
+    def of_kernels(self, label: str, kernels: Iterable[Kernel]) -> Launch:
+        kernels, reasons = tuple(kernels), defaultdict[Reason, float](float)
+        for kernel in kernels:
+            reasons[roofline.reason_for(kernel)] += self.seconds(kernel)
+        host_s = self.library_s if calls_a_library(label, kernels) else self.launch_s
+        launch = Launch(label, host_s, dict(reasons))
+        launch.kernels = kernels
+        return launch
+
+    def of_unusual(
+        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: list[Use]
+    ) -> Launch:
+        """Their shapes do not tell what is computed, so it is one pass over their storages."""
+        kernel = Kernel("stream", sum(storage.size_bytes for each in uses for _, storage in each))
+        launch = self.of_kernels(operator.label or operator.name, [kernel])
+        launch.not_derived = _UNUSUAL
+        return launch
+
+    def of_transfer(self, label: str, size_bytes: int, waits: bool) -> Launch:
+        """A copy that the host does not wait for is taken to be of page-locked memory."""
+        gb_per_s = self.card.speeds.bus * _PAYLOAD if self.card.speeds else _STAGING_GB_PER_S
+        gb_per_s = min(gb_per_s, _STAGING_GB_PER_S) if waits else gb_per_s
+        launch = Launch(label, self.launch_s, {"bus": size_bytes / gb_per_s / 1e9})
+        launch.counts["bus_bytes"] = size_bytes
+        return launch.waiting() if waits else launch
+
+    def of_wait(self, label: str) -> Launch:
+        return Launch(label, 0.0, {}).waiting()
+
+    def of_flush(self, segments: int) -> Launch:
+        """Freeing a segment waits for the card, and the step has to request it again.
+
+        The call counts even if it frees none, as in a test whose tensors all share one segment.
+        """
+        launch = Launch("empty_cache", self.launch_s + segments * _SEGMENT_S, {})
+        launch.waits, launch.host_reason = segments > 0, "segments"
+        launch.counts = {"cache_flushes": 1, "segments": segments}
+        return launch
+
+    def of_collective(self, kind: str, ranks: int, sent_bytes: float, overlaps: bool) -> Launch:
+        """By the ring algorithm, with all the cards on one link."""
+        link, seconds = self.card.speeds and self.card.speeds.link, 0.0
+        if link and ranks > 1:
+            seconds = sent_bytes / (link * 1e9 * _PAYLOAD) + _HOP_S * (ranks - 1).bit_length()
+        launch = Launch(kind, self.library_s, {} if overlaps else {"link": seconds})
+        launch.link_s = seconds * overlaps
+        if not link and ranks > 1:
+            launch.not_derived = "collectives on a card without a link speed"
+        return launch
+
+
+def calls_a_library(label: str, kernels: Iterable[Kernel]) -> bool:
+    """cuBLAS and cuDNN keep the host for longer than torch's own kernels do."""
+    return "batch_norm" in label or any(kernel.flops for kernel in kernels)
+
+
+def switches_of(operator: Operator) -> Callable[[Any, Any], object] | None:
+    """Gives what decides the operator's kernels besides its tensors, if anything does."""
+    if operator.name in products.ATTENTION or operator.name == "repeat_interleave":
+        return _options
+    if operator.name in _CUDNN or operator.flops is not None or "mm" in operator.name:
+        return partial(_tf32_for, "conv" if operator.name in _CUDNN else "matmul")
+    return None
+
+
+def _options(args: Any, kwargs: Any) -> object:
+    return tuple(each for each in (*args, *kwargs.values()) if isinstance(each, int))
+
+
+def _tf32_for(kind: str, args: Any, kwargs: Any) -> bool:
+    return _allows_tf32(kind)
+
+
+def _allows_tf32(kind: str) -> bool:
+    if internals.RELEASE >= (2, 9):
+        return bool(internals.get_fp32_precision_getter("cuda", kind) == "tf32")
+    read = internals.get_cudnn_allow_tf32 if kind == "conv" else internals.get_cublas_allow_tf32
+    return bool(read())
+
+
+def _is_derived(operator: Operator, name: str) -> bool:
+    if name in RULES or name in _WAITING:
+        return True
+    is_plain = name in CHECKED or torch.Tag.pointwise in operator.func.tags
+    is_plain = is_plain or name.startswith(("_foreach_", "_fused_", "_amp_", "_assert", "_thnn"))
+    return operator.func.namespace == "aten" and is_plain and not name.startswith(_SOLVERS)
+
+
+def _waits(name: str, call: Call) -> bool:
+    if name in _WITH_MASKS:
+        masks = [i for i in call.given["indices"] if i is not None and i.dtype is torch.bool]
+        # One number that is written under one mask is a masked fill.
+        is_fill = name != "index" and len(masks) == 1 and call.given["values"].numel() == 1
+        return bool(masks) and not is_fill
+    if name == "repeat_interleave":
+        return call.given["output_size"] is None
+    return name in _WAITING

@@ -1,0 +1,165 @@
+"""The kernels that only pass over memory: element-wise ones, reductions, norms and lookups."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from pytest_gpubudget.predict.time.kernel import (
+    RULES,
+    Call,
+    Kernel,
+    Kind,
+    Rule,
+    gathering,
+    rule,
+    touched,
+)
+
+#: How many tensors the arguments of one foreach kernel hold.
+_LISTED = 110
+
+
+def elementwise(call: Call) -> Iterator[Kernel]:
+    """The rule of any operator that has no other."""
+    yield _one_pass([*call.inputs, *call.outputs])
+
+
+def _one_pass(tensors: Sequence[Tensor]) -> Kernel:
+    """Only tensors that lie alike in memory, without gaps, are read in vectors."""
+    layouts = {_layout(tensor) for tensor in tensors if tensor.numel() > 1}
+    if len(layouts) > 1 or None in layouts:
+        return Kernel("strided", touched(*tensors), elements=max(map(Tensor.numel, tensors)))
+    return Kernel("stream", touched(*tensors))
+
+
+def _layout(tensor: Tensor) -> tuple[tuple[int, int], ...] | None:
+    axes = tuple((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    span = sum(stride * (n - 1) for stride, n in axes) + 1
+    return axes if span == tensor.numel() else None
+
+
+def listed(call: Call) -> Iterator[Kernel]:
+    """The rule of foreach operators and fused optimizers, which give back nothing in place."""
+    first = next(iter(call.given.values()))
+    written = call.outputs or first
+    if "exp_avgs" in call.given:
+        written = [*first, *call.given["exp_avgs"], *call.given["exp_avg_sqs"]]
+    kernels = -(-len(call.inputs) // _LISTED)
+    yield Kernel(
+        "stream", sum(t.nbytes for t in (*call.inputs, *written)) / kernels, repeats=kernels
+    )
+
+
+@rule("fill", "zero", "zeros", "ones", "full", "arange", "linspace", "eye", "scalar_tensor")
+@rule("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+@rule("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "normal", "uniform")
+@rule("bernoulli", "random", "exponential", "nll_loss_backward", "nll_loss2d_backward")
+def _filling(call: Call) -> Iterator[Kernel]:
+    yield Kernel("stream", touched(*call.outputs))
+
+
+@rule("copy")
+def _copy(call: Call) -> Iterator[Kernel]:
+    yield _one_pass(call.inputs)
+
+
+@rule("slice_backward", "select_backward", "diagonal_backward", "constant_pad_nd")
+@rule("as_strided_backward", "unfold_backward")
+def _embedding_in_zeros(call: Call) -> Iterator[Kernel]:
+    yield from _filling(call)
+    yield Kernel("strided", 2 * call.inputs[0].nbytes, elements=call.inputs[0].numel())
+
+
+@rule("cat", "stack")
+def _joining(call: Call) -> Iterator[Kernel]:
+    yield Kernel("rows", touched(*call.inputs, *call.outputs))
+
+
+@rule("embedding", "gather", "index", "index_select", "take", "_unsafe_index")
+def _lookup(call: Call) -> Iterator[Kernel]:
+    """It reads only as much as it returns."""
+    result = call.outputs[0]
+    yield Kernel("strided", 2 * result.nbytes + touched(*call.inputs[1:]), elements=result.numel())
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward")
+def _picking(call: Call) -> Iterator[Kernel]:
+    yield Kernel("rows", 2 * touched(call.given["target"]))
+
+
+@rule("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill")
+@rule("index_put", "_index_put_impl", "_unsafe_index_put")
+def _scattering(call: Call) -> Iterator[Kernel]:
+    """In place, it touches only what the indices name."""
+    target, *rest = call.inputs
+    if call.outputs[0] is not target:
+        yield Kernel("stream", 2 * target.nbytes)
+    elements = max(map(Tensor.numel, rest), default=0)
+    size_bytes = touched(*rest) + 2 * elements * target.element_size()
+    yield Kernel("strided", size_bytes, elements=elements)
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(call: Call) -> Iterator[Kernel]:
+    yield from _filling(call)
+    yield Kernel("rows", 3 * touched(call.inputs[0]))
+
+
+@rule("sort", "_unique2", "unique_dim", "randperm", "median", "mode")
+def _sorting(call: Call) -> Iterator[Kernel]:
+    """A radix sort moves keys and 64-bit indices once for each byte of a key."""
+    keys = (call.inputs or call.outputs)[0]
+    width = keys.element_size()
+    yield Kernel("rows", 2 * keys.numel() * (width + 8), repeats=width)
+
+
+def _reading(kind: Kind, times: int = 1, needs_rows: bool = False) -> Rule:
+    """For an operator that reads its inputs so many times, in as many kernels."""
+
+    def kernels(call: Call) -> Iterator[Kernel]:
+        yield from gathering(*call.inputs) if needs_rows else ()
+        yield from [Kernel(kind, touched(*call.inputs))] * (times - 1)
+        yield Kernel(kind, touched(*call.inputs, *call.outputs))
+
+    return kernels
+
+
+rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm", "var", "std")(_reading("rows"))
+rule("amax", "amin", "argmax", "argmin", "var_mean", "std_mean", "any", "all")(_reading("rows"))
+rule("cumsum", "cumprod", "mv", "addmv", "dot")(_reading("rows"))
+rule("topk", "kthvalue")(_reading("rows", times=4))
+rule("_softmax", "_log_softmax", "_log_softmax_backward_data")(_reading("rows", needs_rows=True))
+rule("native_layer_norm", "_fused_rms_norm")(_reading("rows", needs_rows=True))
+rule("native_layer_norm_backward", "_fused_rms_norm_backward")(_reading("rows", 2, True))
+rule("native_group_norm", "native_group_norm_backward")(_reading("rows", 2, needs_rows=True))
+rule("native_batch_norm_backward")(_reading("rows", times=2))
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(call: Call) -> Iterator[Kernel]:
+    """It multiplies the gradient by the output before its kernel runs."""
+    yield _one_pass([*call.inputs, *call.outputs])
+    yield Kernel("rows", touched(*call.inputs, *call.outputs))
+
+
+@rule("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
+def _batch_norm(call: Call) -> Iterator[Kernel]:
+    if call.given.get("training"):
+        yield Kernel("rows", touched(call.inputs[0]))
+    yield Kernel("rows", touched(*call.inputs, *call.outputs))
+
+
+def _window(call: Call) -> Iterator[Kernel]:
+    """Pooling and resampling: a thread for each result, which reads a window."""
+    elements = max(tensor.numel() for tensor in call.outputs)
+    yield Kernel("window", touched(*call.inputs, *call.outputs), elements=elements)
+
+
+for _name in (
+    *(f"{kind}_pool{n}d" for kind in ("avg", "_adaptive_avg", "adaptive_max") for n in (2, 3)),
+    *(f"max_pool{n}d_with_indices" for n in (2, 3)),
+    *(f"upsample_{mode}" for mode in ("nearest1d", "nearest2d", "nearest3d", "linear1d")),
+    *(f"upsample_{mode}" for mode in ("bilinear2d", "bicubic2d", "trilinear3d")),
+    *("grid_sampler_2d", "grid_sampler_3d", "im2col", "col2im"),
+):
+    RULES[_name] = RULES[f"{_name}_backward"] = _window

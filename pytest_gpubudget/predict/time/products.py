@@ -1,0 +1,104 @@
+"""The kernels of matrix products, fused attention and cuDNN's RNNs."""
+
+import math
+from collections.abc import Iterator
+
+from pytest_gpubudget.predict.kernels.plan import round_up
+from pytest_gpubudget.predict.kernels.products import suits_cublas
+from pytest_gpubudget.predict.time.kernel import (
+    Call,
+    Kernel,
+    Precision,
+    copy_of,
+    precision_of,
+    rule,
+    touched,
+)
+
+#: The side of the smallest tile that is worth its loads, and the depth of one step along a sum.
+_TILE, _STEP = 32, 16
+#: The elements in the tile that large products use, and the least depth of a sum that is split.
+_LARGE_TILE, _SPLIT_DEPTH = 128 * 128, 512
+
+
+def product(
+    rows: int, columns: int, depth: int, batch: int, size_bytes: float, precision: Precision
+) -> Kernel:
+    """`batch` products of a rows × depth matrix and a depth × columns one."""
+    if min(rows, columns) == 1:  # A matrix and a vector need no tiles.
+        return Kernel("rows", size_bytes)
+    padded = batch * round_up(rows, _TILE) * round_up(columns, _TILE)
+    tiles = padded / _LARGE_TILE * max(1, depth / _SPLIT_DEPTH)
+    flops = 2 * padded * round_up(depth, _STEP)
+    return Kernel("product", size_bytes, flops, precision, depth=depth, tiles=tiles)
+
+
+@rule("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "_int_mm", "_scaled_mm")
+def _matrices(call: Call) -> Iterator[Kernel]:
+    has_term = "beta" in call.given
+    left, right = call.inputs[has_term : has_term + 2]
+    result = call.outputs[0]
+    yield from (copy_of(matrix) for matrix in (left, right) if not suits_cublas(matrix))
+    size_bytes = touched(left, right, result)
+    if has_term and call.inputs[0].dim() > 1:  # Only a bias is added by the product's own kernel.
+        yield Kernel("stream", touched(call.inputs[0], result))
+        size_bytes += touched(result)
+    batch, (rows, depth) = math.prod(left.shape[:-2]), left.shape[-2:]
+    yield product(rows, right.shape[-1], depth, batch, size_bytes, precision_of(left.dtype, call))
+
+
+@rule("_grouped_mm", "_scaled_grouped_mm")
+def _experts(call: Call) -> Iterator[Kernel]:
+    """The groups share out one of the dimensions, so together they are about one product."""
+    left, right = call.inputs[:2]
+    batch = len(left) if left.dim() == right.dim() == 3 else 1
+    size_bytes, precision = touched(left, right, *call.outputs), precision_of(left.dtype, call)
+    yield product(left.shape[-2], right.shape[-1], left.shape[-1], batch, size_bytes, precision)
+
+
+def attention(flops: float, size_bytes: float, precision: Precision, queries: int) -> Kernel:
+    """A tile of a fused kernel is 128 queries of one head."""
+    return Kernel("fused", size_bytes, flops, precision, tiles=queries / 128)
+
+
+ATTENTION = [
+    f"_scaled_dot_product_{backend}_attention{suffix}"
+    for backend in ("flash", "efficient", "cudnn")
+    for suffix in ("", "_backward")
+]
+
+
+@rule(*ATTENTION)
+def _attention(call: Call) -> Iterator[Kernel]:
+    """Forward has two products. Backward has five, as it works out the scores again."""
+    query, key = call.given["query"], call.given["key"]
+    queries, keys, width = math.prod(query.shape[:-1]), key.shape[-2], query.shape[-1]
+    # Under a causal mask, blocks over the diagonal are skipped.
+    keys = min(keys, (keys + 128) // 2) if call.given["is_causal"] else keys
+    products = 5 if "out" in call.given else 2
+    flops = 2 * products * queries * round_up(keys, _TILE) * round_up(width, _TILE)
+    size_bytes = touched(*call.inputs, *call.outputs)
+    yield attention(flops, size_bytes, precision_of(query.dtype, call), queries)
+
+
+@rule("_rnn", "_rnn_backward")
+def _recurrence(call: Call) -> Iterator[Kernel]:
+    """For each layer, one product of all its inputs, and then two kernels for each time step."""
+    source, given = call.given["input"], call.given
+    rows, precision = math.prod(source.shape[:-1]), precision_of(source.dtype, call)
+    steps = len(given["batch_sizes"]) or len(source)
+    matrices = [weight for weight in given["weights"] if weight.dim() == 2]
+    for_each_layer = len(matrices) // (given["num_layers"] * (1 + given["bidirectional"]))
+    for index, weight in enumerate(matrices):
+        outputs, inputs = weight.shape
+        size_bytes = rows * (outputs + inputs) * source.element_size()
+        at_once = product(rows, outputs, inputs, 1, size_bytes + weight.nbytes, precision)
+        if "above" in given:  # The weight's gradient waits for no step.
+            yield at_once
+        if index % for_each_layer == 0:
+            yield at_once
+            continue
+        in_a_step = size_bytes / steps + weight.nbytes
+        each = product(-(-rows // steps), outputs, inputs, 1, in_a_step, precision)
+        yield each._replace(repeats=steps)
+        yield Kernel("stream", 3 * size_bytes / steps, repeats=steps)

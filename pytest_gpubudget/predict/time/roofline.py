@@ -1,0 +1,85 @@
+"""A kernel's time on a card: about the longer of its arithmetic and its memory traffic."""
+
+from dataclasses import dataclass
+
+from pytest_gpubudget.model.cards import Card, Speeds
+from pytest_gpubudget.model.gpu_time import Reason
+from pytest_gpubudget.predict.time.kernel import Kernel, Precision
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What real kernels reach. benchmarks/gpu_times.py fits them to published step times."""
+
+    #: Shares of the data sheet's TFLOPS. A GeForce's tensor cores are held to half their rate,
+    #: which is easy to reach; cards with 128 float32 lanes a multiprocessor cannot feed them all.
+    tensor_cores: float = 0.75
+    halved_tensor_cores: float = 0.9
+    fp32: float = 0.9
+    doubled_fp32: float = 0.7
+    #: Further shares: under a low power limit, in fused attention, and in depthwise convolutions.
+    throttled: float = 0.55
+    fused: float = 0.6
+    depthwise: float = 0.1
+    #: Filling a product's pipeline and writing its tile take as long as this much of its sums.
+    ramp: float = 32
+    #: Shares of the bandwidth: in vectors; along rows; in windows, and transposing.
+    stream: float = 0.9
+    rows: float = 0.7
+    window: float = 0.5
+    #: The float32 operations that it costs to find one element of strided tensors.
+    addressing: float = 100
+    #: Microseconds: the host's for a simple operator, and for one that calls cuBLAS or cuDNN.
+    launch_us: float = 10
+    library_us: float = 40
+
+
+FITTED = Constants()
+#: Assumed, as no published step shows it: what any kernel takes to start and to end.
+KERNEL_S = 2.5e-6
+#: How a kernel's two limits combine: 1 would be their sum, and infinity their maximum.
+_OVERLAP = 3
+
+
+def seconds(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> float:
+    moving_s, computing_s = limits(kernel, card, speeds, constants)
+    longer_s = (moving_s**_OVERLAP + computing_s**_OVERLAP) ** (1 / _OVERLAP)
+    return float(kernel.repeats * (KERNEL_S + longer_s))
+
+
+def limits(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> tuple[float, float]:
+    """The time of its memory traffic alone, and that of its arithmetic."""
+    shares = {"rows": constants.rows, "depthwise": constants.rows}
+    shares |= {"window": constants.window, "transpose": constants.window}
+    # What the kernel before has left in the level 2 cache comes about twice as fast.
+    size_bytes = kernel.size_bytes - min(kernel.size_bytes, card.cache_bytes) / 2
+    moving_s = size_bytes / (card.gb_per_s * 1e9 * shares.get(kernel.kind, constants.stream))
+    flops = kernel.flops + kernel.elements * constants.addressing
+    if kernel.kind == "product":
+        flops *= 1 + constants.ramp / max(1, kernel.depth)
+    elif kernel.kind in ("fused", "depthwise"):
+        flops /= getattr(constants, kernel.kind)
+    # The last wave of tiles leaves half of the card idle. With few tiles, smaller ones are used.
+    flops *= 1 + min(3, card.multiprocessors / 2 / max(kernel.tiles, 1e-9))
+    return moving_s, flops / _flops_per_s(kernel.precision, card, speeds, constants)
+
+
+def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Constants) -> float:
+    on_tensor_cores = speeds.tf32 if precision == "tf32" else speeds.fp16
+    if precision == "fp64":
+        is_for_science = card.capability in ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
+        tflops = speeds.fp32 * constants.fp32 / (2 if is_for_science else 64)
+    elif precision == "fp32" or on_tensor_cores is None:
+        is_doubled = card.capability >= (8, 6)
+        tflops = speeds.fp32 * (constants.doubled_fp32 if is_doubled else constants.fp32)
+    else:
+        is_halved = (speeds.fp16 or 0) < 3 * speeds.fp32
+        share = constants.halved_tensor_cores if is_halved else constants.tensor_cores
+        tflops = on_tensor_cores * share * (2 if precision == "byte" else 1)
+    return 1e12 * tflops * (constants.throttled if speeds.is_throttled else 1)
+
+
+def reason_for(kernel: Kernel) -> Reason:
+    if kernel.kind in ("product", "fused"):
+        return "plain_cores" if kernel.precision in ("fp32", "fp64") else "tensor_cores"
+    return "transposes" if kernel.kind == "transpose" else "memory"

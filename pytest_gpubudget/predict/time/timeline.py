@@ -1,0 +1,214 @@
+"""Host and card on one timeline: the host launches, and the card works off what was launched."""
+
+import hashlib
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
+
+from pytest_gpubudget.model.gpu_time import Cost, GpuTime, LineCost, Reason, Spread, Stretch
+from pytest_gpubudget.predict.kernels import COMPILED
+from pytest_gpubudget.predict.time import drawing
+from pytest_gpubudget.predict.time.gains import Gains
+from pytest_gpubudget.predict.time.launches import VERSION, Launch, Launches
+from pytest_gpubudget.tracking import frames
+from pytest_gpubudget.tracking.ledger import Line
+from pytest_gpubudget.tracking.work import MAX_STEPS
+
+#: The real time of the card's work, and that of the host's, over the predicted. The first covers
+#: nine in ten of the published steps. Hosts differ more, and run the user's Python too.
+CARD_RANGE, HOST_RANGE = (0.7, 1.4), (0.25, 2.0)
+#: The lines, layers and kernels that are kept.
+_KEPT = 30
+_MOST_ACCOUNTS, _MOST_DRAWN = 5000, 50_000
+
+K = TypeVar("K", bound=Hashable)
+#: A launch with its line, its layer and its phase.
+_Key = tuple[Launch, Line | None, str | None, str]
+
+
+class _Totals(defaultdict[K, list[float]]):
+    """The card's work, and that with its idle time."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda: [0.0, 0.0])
+
+    def add(self, key: K, busy_s: float, idle_s: float) -> None:
+        total = self[key]
+        total[0] += busy_s
+        total[1] += busy_s + idle_s
+
+    def costliest(self, steps: int) -> dict[K, Cost]:
+        """Means of a step. Either figure can earn a place, as the host hides the card's work."""
+        ranks: dict[K, int] = {}
+        for figure in (1, 0):
+            for rank, key in enumerate(sorted(self, key=lambda key: -self[key][figure])):
+                ranks[key] = min(rank, ranks.get(key, rank))
+        kept = sorted(ranks, key=ranks.__getitem__)[:_KEPT]
+        return {key: Cost(*(_rounded(s / steps) for s in self[key])) for key in kept}
+
+
+class GpuSteps:
+    """The predicted timeline over the steps of one measurement. Each begins with an idle card."""
+
+    def __init__(self, launches: Launches, readers: list["GpuSteps"]) -> None:
+        self._launches, self._readers = launches, readers
+        #: Of each step: its time, the card's work and the host's.
+        self._steps: list[tuple[float, float, float]] = []
+        self._forget()
+        self._drawn: tuple[Stretch, ...] = ()
+        self._rewind()
+
+    def _forget(self) -> None:
+        #: The calls of each launch, and the idle time that is due to them.
+        self._accounts: dict[_Key, list[float]] = {}
+        self._lines: _Totals[Line] = _Totals()
+        self._reasons: defaultdict[Line | None, _Totals[Reason]] = defaultdict(_Totals)
+        self._layers: _Totals[str] = _Totals()
+        self._kernels: _Totals[str] = _Totals()
+        self._gains = Gains(self._launches)
+        self._not_derived: set[str] = set()
+
+    def _rewind(self) -> None:
+        #: Until when each is taken.
+        self._host_s = self._card_s = self._link_s = 0.0
+        self._busy_s = self._launching_s = 0.0
+        #: The lead that the host lost in its latest wait, and that wait's account.
+        self._lost_s, self._wait = 0.0, [0.0, 0.0]
+        #: The account of the latest collective that the card did not wait for.
+        self._sending = [0.0, 0.0]
+        self._drawing: list[drawing.Launched] | None = None
+        self._in_step: dict[_Key, list[float]] = {}
+
+    def begin_step(self) -> None:
+        if len(self._steps) < MAX_STEPS and self not in self._readers:
+            self._rewind()
+            self._drawing = [] if len(self._steps) < 2 else None
+            self._readers.append(self)
+
+    def add(self, launch: Launch, line: Line | None, layer: str | None, phase: str) -> None:
+        if (account := self._in_step.get(key := (launch, line, layer, phase))) is None:
+            account = self._in_step[key] = [0, 0.0]
+        account[0] += 1
+        began_s = self._host_s
+        self._launching_s += launch.host_s
+        self._host_s = host_s = began_s + launch.host_s
+        if (idle_s := host_s - self._card_s) > 0:
+            self._card_s = host_s
+            if self._lost_s:  # Without that wait, the card would have had work in hand.
+                owed_s = min(idle_s, self._lost_s)
+                self._lost_s, idle_s = self._lost_s - owed_s, idle_s - owed_s
+                self._wait[1] += owed_s
+            account[1] += idle_s
+        self._card_s += launch.busy_s
+        self._busy_s += launch.busy_s
+        if launch.link_s:
+            self._link_s = max(self._link_s, self._card_s) + launch.link_s
+            self._sending = account
+        elif launch.waits:
+            self._lost_s, self._wait, self._host_s = self._card_s - host_s, account, self._card_s
+        if self._drawing is not None and len(self._drawing) < _MOST_DRAWN:
+            ends = self._host_s, self._card_s, self._link_s
+            self._drawing.append((launch, layer, phase, began_s, *ends))
+
+    def end_step(self) -> None:
+        if self not in self._readers:
+            return
+        self.discard()
+        if self._link_s > self._card_s:
+            self._sending[1] += self._link_s - self._card_s
+        if len(self._steps) == 1:  # The first step builds optimizer state, which later ones do not.
+            self._forget()
+        self._steps.append((max(self._card_s, self._link_s), self._busy_s, self._launching_s))
+        for key, (calls, idle_s) in self._in_step.items():
+            account = self._accounts.setdefault(key, [0, 0.0])
+            account[0] += calls
+            account[1] += idle_s
+        if len(self._accounts) > _MOST_ACCOUNTS:
+            self._sum_up()
+        if self._drawing is not None:
+            self._drawn = tuple(drawing.of(self._drawing))
+            self._drawing = None
+
+    def discard(self) -> None:
+        if self in self._readers:
+            self._readers.remove(self)
+
+    def _sum_up(self) -> None:
+        for (launch, line, layer, phase), (calls, idle_s) in self._accounts.items():
+            busy_s, reasons = calls * launch.busy_s, self._reasons[line]
+            for reason, seconds in launch.reasons.items():
+                reasons.add(reason, calls * seconds, 0.0)
+            reasons.add("link" if launch.link_s else launch.host_reason, 0.0, idle_s)
+            self._kernels.add(launch.label, busy_s, idle_s)
+            if line is not None:
+                self._lines.add(line, busy_s, idle_s)
+            if layer is not None:
+                self._layers.add(layer, busy_s, idle_s)
+            self._gains.add(launch, phase, calls)
+            self._not_derived.update(filter(None, [launch.not_derived]))
+        self._accounts.clear()
+
+    def time(self) -> GpuTime | None:
+        """None if no step gave the card anything to do, or if the card's speeds are not known."""
+        self.discard()
+        self._sum_up()
+        steps, card = self._steps[1:] or self._steps, self._launches.card
+        if card.speeds is None or not any(busy_s for _, busy_s, _ in steps):
+            return None
+        count, everywhere = len(steps), _Totals[Reason]()
+        step_s, busy_s, host_s = (_spread(each) for each in zip(*steps, strict=True))
+        for reasons in self._reasons.values():
+            for reason, (busy, whole) in reasons.items():
+                everywhere.add(reason, busy, whole - busy)
+        least_s, most_s = _range(step_s.median, busy_s.median, host_s.median)
+        model = repr((VERSION, self._launches.constants, card.speeds, card.gb_per_s))
+        return GpuTime(
+            gpu=card.name,
+            model=hashlib.sha256(model.encode()).hexdigest()[:8],
+            steps=count,
+            step_s=step_s,
+            busy_s=busy_s,
+            host_s=host_s.median,
+            # Compiled code may have been priced as its operators, which it is faster than.
+            least_s=None if COMPILED in self._not_derived else least_s,
+            most_s=None if self._not_derived else most_s,
+            not_derived=tuple(sorted(self._not_derived)),
+            reasons=_spent(everywhere.costliest(count)),
+            lines=tuple(
+                LineCost(
+                    frames.place(*at),
+                    frames.source(*at),
+                    cost,
+                    _spent(self._reasons[at].costliest(count)),
+                )
+                for at, cost in self._lines.costliest(count).items()
+            ),
+            layers=self._layers.costliest(count),
+            kernels=self._kernels.costliest(count),
+            gains=self._gains.of_a_step(
+                count, *[*map(statistics.fmean, zip(*steps, strict=True))][1:]
+            ),
+            timeline=self._drawn,
+        )
+
+
+def _range(step_s: float, busy_s: float, host_s: float) -> tuple[float, float]:
+    """At the least, host and card overlap fully. At the most, they do no more than predicted."""
+    least_s, most_s = (
+        max(busy_s * card, host_s * host) for card, host in zip(CARD_RANGE, HOST_RANGE, strict=True)
+    )
+    return _rounded(least_s), _rounded(most_s * step_s / max(busy_s, host_s, 1e-12))
+
+
+def _spent(costs: Mapping[Reason, Cost]) -> dict[Reason, Cost]:
+    return {reason: cost for reason, cost in costs.items() if cost.step_s}
+
+
+def _spread(seconds: Iterable[float]) -> Spread:
+    ordered = sorted(map(_rounded, seconds))
+    return Spread(ordered[0], statistics.median_low(ordered), ordered[-1])
+
+
+def _rounded(seconds: float) -> float:
+    return round(seconds, 9)
