@@ -10,12 +10,11 @@ from scipy.optimize import least_squares
 
 from pytest_gpubudget.model import cards
 from pytest_gpubudget.predict.time import roofline
-from pytest_gpubudget.predict.time.launches import Launches, calls_a_library
 
 #: The PCIe cards' data sheets, where they differ from those that the plugin knows.
 PCIE = {"A100-80GB PCIe": {"gb_per_s": 1935}, "V100-32GB PCIe": {"fp32": 14.0}}
 #: What cannot be over the data sheet.
-SHARES = ("fp32", "doubled_fp32", "throttled", "stream", "rows", "window", "tensor_cores")
+SHARES = ("fp32", "doubled_fp32", "throttled", "stream", "rows", "tensor_cores")
 
 
 class Row(NamedTuple):
@@ -34,9 +33,8 @@ class Row(NamedTuple):
         return self.published.get("family", "gpt2-changes")
 
 
-def card_of(file, row):
-    # The source of the GPT's changes does not say which A100. It ran batches that need 80 GB.
-    name = "A100-80GB" if file == "gpt2-changes" else row["gpu"]
+def card_of(row):
+    name = row["gpu"]
     card, other = cards.find(name), PCIE.get(name, {})
     speeds = replace(card.speeds, fp32=other.get("fp32", card.speeds.fp32))
     return replace(card, gb_per_s=other.get("gb_per_s", card.gb_per_s), speeds=speeds)
@@ -51,27 +49,33 @@ class Model:
             own = [
                 (n, numbers[k, row.card]) for n, each in enumerate(row.launches) for k in each[1]
             ]
-            is_library = [calls_a_library(label, kernels) for label, kernels, _ in row.launches]
-            self.parts.append((*np.array(own).T, np.array(is_library)))
+            self.parts.append((*np.array(own).T, len(row.launches)))
         self.kernels = list(numbers)
 
     def predict(self, constants):
         seconds = np.array([roofline.seconds(k, c, c.speeds, constants) for k, c in self.kernels])
-        host, found = Launches(self.rows[0].card, constants), []
-        for launch, kernel, is_library in self.parts:
-            card_s = np.bincount(launch, seconds[kernel], len(is_library))
-            host_s = np.where(is_library, host.library_s, host.launch_s)
+        found = []
+        for launch, kernel, count in self.parts:
+            card_s = np.bincount(launch, seconds[kernel], count)
+            host_s = np.full(count, constants.launch_us / 1e6)
             # The step ends after some launch, and all of the card's work from there on.
             found.append(max(host_s.cumsum() + card_s[::-1].cumsum()[::-1]))
         return np.array(found)
 
+    def compared(self, seconds):
+        """Of the GPT, what each change saves is compared, and the step that is left."""
+        changes = np.flatnonzero([row.file == "gpt2-changes" for row in self.rows])
+        found = seconds.copy()
+        found[changes] = [*-np.diff(seconds[changes]), seconds[changes[-1]]]
+        return found
+
     def fits(self, groups, rounds=3):
         """Constants for each group of rows, by Gauss-Newton around those for all rows."""
         start = asdict(roofline.FITTED)
-        real = np.log([row.real_s for row in self.rows])
+        real = np.log(self.compared(np.array([row.real_s for row in self.rows])))
         # Each file counts alike, however many rows it has.
         sizes = Counter(row.file for row in self.rows)
-        weights = np.array([sizes[row.file] ** -0.25 for row in self.rows])
+        weights = np.array([sizes[row.file] ** -0.5 for row in self.rows])
         upper = np.array([0.0 if name in SHARES else np.inf for name in start])
         point = np.minimum(np.log(list(start.values())), upper - 1e-9)
 
@@ -79,7 +83,7 @@ class Model:
             return roofline.Constants(**dict(zip(start, map(float, np.exp(logs)), strict=True)))
 
         def errors(logs):
-            return np.log(self.predict(constants(logs))) - real
+            return np.log(self.compared(self.predict(constants(logs)))) - real
 
         def solve(chosen):
             def residuals(logs):

@@ -145,5 +145,7 @@ def _gated(work: Work, old: WorkBaseline) -> dict[str, tuple[Count, Count]]:
         now = {name: each.count for name, each in work.by_line.items()}
         pairs |= {name: (then.get(name, _NONE), now.get(name, _NONE)) for name in LINE_COUNTERS}
     # A lone step includes its set-up, which moves the model and is the memory check's concern.
-    in_set_up = ("bytes", "bus_bytes", "gpu_syncs", "cache_flushes", "segments") if work.steps == 1 else ()
+    in_set_up = (
+        ("bytes", "bus_bytes", "gpu_syncs", "cache_flushes", "segments") if work.steps == 1 else ()
+    )
     return {name: pair for name, pair in pairs.items() if name not in in_set_up}

@@ -12,6 +12,10 @@ from pytest_gpubudget.predict.time.products import product
 
 #: Tensor cores take channels in multiples of this many bytes.
 _VECTOR_BYTES = 16
+#: A multiprocessor does this many products in the time of one load.
+_LOADING = 4
+#: Winograd's algorithm for 3 × 3 filters needs this many times fewer products.
+_WINOGRAD = 2.25
 
 
 @rule("convolution")
@@ -41,17 +45,25 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     narrow = source if call.given["transposed"] else output
     positions = narrow.numel() // max(1, narrow.shape[1])
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    is_last = is_channels_last(source) or is_channels_last(weight)
     if groups > 1 and inputs == 1:
-        yield Kernel("depthwise", size_bytes, 2 * narrow.numel() * taps)
+        # cuDNN has kernels for 16 bits. torch's own for float32 load a number for each product.
+        flops = 2 * narrow.numel() * taps * (1 if weight.element_size() == 2 else _LOADING)
+        yield Kernel("stream" if is_last and writes == "output" else "rows", size_bytes, flops)
         return
     if precision in ("half", "tf32"):
         grain = _VECTOR_BYTES // weight.element_size()
         outputs, inputs = round_up(outputs, grain), round_up(inputs, grain)
-        if not (is_channels_last(source) or is_channels_last(weight)) and taps > 1:
+        # Forward, a pointwise filter is a product in any layout.
+        if not is_last and (taps > 1 or writes != "output"):
             yield from (Kernel("transpose", 2 * t.nbytes) for t in (source, weight, output))
     shape = {
         "output": (positions, outputs, inputs * taps),
         "input": (positions, inputs, outputs * taps),
         "weight": (outputs, inputs * taps, positions),
     }[writes]
-    yield product(*shape, groups, size_bytes, precision)
+    kernel = product(*shape, groups, size_bytes, precision)
+    is_winograd = (
+        precision == "fp32" and weight.shape[2:] == (3, 3) and max(call.given["stride"]) == 1
+    )
+    yield kernel._replace(flops=kernel.flops / _WINOGRAD) if is_winograd else kernel

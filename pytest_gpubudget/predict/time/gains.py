@@ -74,7 +74,7 @@ class Gains:
             self._makers[shape].add("product" if launch.label in _BATCHED else "softmax")
         is_replaced = launch.label.startswith("aten::_softmax")  # By the fused kernel's launch.
         self._scores[shape][0] += calls * saved_s
-        self._scores[shape][1] += calls * (launch.host_s - is_replaced * self._launches.library_s)
+        self._scores[shape][1] += calls * (launch.host_s - is_replaced * self._launches.launch_s)
 
     def _add_update(self, launch: Launch, calls: float) -> None:
         name = launch.label.removeprefix("aten::").removeprefix("_foreach_")

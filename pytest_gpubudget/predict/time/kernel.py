@@ -10,7 +10,7 @@ from torch import Tensor
 from pytest_gpubudget.model.cards import Card
 
 #: How a kernel moves its data, which decides how much of the bandwidth it gets.
-Kind = Literal["stream", "strided", "rows", "window", "transpose", "product", "depthwise", "fused"]
+Kind = Literal["stream", "strided", "rows", "transpose", "product", "fused"]
 Precision = Literal["fp64", "fp32", "tf32", "half", "byte"]
 
 
@@ -24,9 +24,11 @@ class Kernel(NamedTuple):
     precision: Precision = "fp32"
     #: Of a strided kernel, which works out the place of each.
     elements: int = 0
-    #: Of a product: the length of its sums, and the tiles that can be worked on at once.
-    depth: int = 0
+    #: Of a product: the tiles that can be worked on at once.
     tiles: float = math.inf
+    #: The shorter side of its tiles, and whether tensor cores can load its rows in vectors.
+    width: int = 128
+    is_aligned: bool = True
     #: How many such kernels run, one after the other.
     repeats: int = 1
 

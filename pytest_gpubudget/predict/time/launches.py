@@ -76,7 +76,6 @@ class Launches:
         self.card, self.constants = card, constants
         host_us = card.speeds.launch_us if card.speeds else None
         self.launch_s = (host_us or constants.launch_us) / 1e6
-        self.library_s = self.launch_s * constants.library_us / constants.launch_us
         self._known: dict[Any, Launch] = {}
 
     def seconds(self, kernel: Kernel) -> float:
@@ -134,8 +133,7 @@ class Launches:
         kernels, reasons = tuple(kernels), defaultdict[Reason, float](float)
         for kernel in kernels:
             reasons[roofline.reason_for(kernel)] += self.seconds(kernel)
-        host_s = self.library_s if calls_a_library(label, kernels) else self.launch_s
-        launch = Launch(label, host_s, dict(reasons))
+        launch = Launch(label, self.launch_s, dict(reasons))
         launch.kernels = kernels
         return launch
 
@@ -174,16 +172,11 @@ class Launches:
         link, seconds = self.card.speeds and self.card.speeds.link, 0.0
         if link and ranks > 1:
             seconds = sent_bytes / (link * 1e9 * _PAYLOAD) + _HOP_S * (ranks - 1).bit_length()
-        launch = Launch(kind, self.library_s, {} if overlaps else {"link": seconds})
+        launch = Launch(kind, self.launch_s, {} if overlaps else {"link": seconds})
         launch.link_s = seconds * overlaps
         if not link and ranks > 1:
             launch.not_derived = "collectives on a card without a link speed"
         return launch
-
-
-def calls_a_library(label: str, kernels: Iterable[Kernel]) -> bool:
-    """cuBLAS and cuDNN keep the host for longer than torch's own kernels do."""
-    return "batch_norm" in label or any(kernel.flops for kernel in kernels)
 
 
 def switches_of(operator: Operator) -> Callable[[Any, Any], object] | None:

@@ -1,9 +1,11 @@
 """The kernels that only pass over memory: element-wise ones, reductions, norms and lookups."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from pytest_gpubudget.predict.kernels.cudnn import is_channels_last
 from pytest_gpubudget.predict.time.kernel import (
     RULES,
     Call,
@@ -17,6 +19,8 @@ from pytest_gpubudget.predict.time.kernel import (
 
 #: How many tensors the arguments of one foreach kernel hold.
 _LISTED = 110
+#: The elements that a block of threads in a norm could take at once.
+_BLOCK = 512
 
 
 def elementwise(call: Call) -> Iterator[Kernel]:
@@ -124,15 +128,13 @@ def _reading(kind: Kind, times: int = 1, needs_rows: bool = False) -> Rule:
     return kernels
 
 
-rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm", "var", "std")(_reading("rows"))
+rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm")(_reading("stream"))
+rule("var", "std")(_reading("rows"))
 rule("amax", "amin", "argmax", "argmin", "var_mean", "std_mean", "any", "all")(_reading("rows"))
 rule("cumsum", "cumprod", "mv", "addmv", "dot")(_reading("rows"))
 rule("topk", "kthvalue")(_reading("rows", times=4))
 rule("_softmax", "_log_softmax", "_log_softmax_backward_data")(_reading("rows", needs_rows=True))
-rule("native_layer_norm", "_fused_rms_norm")(_reading("rows", needs_rows=True))
-rule("native_layer_norm_backward", "_fused_rms_norm_backward")(_reading("rows", 2, True))
 rule("native_group_norm", "native_group_norm_backward")(_reading("rows", 2, needs_rows=True))
-rule("native_batch_norm_backward")(_reading("rows", times=2))
 
 
 @rule("_softmax_backward_data")
@@ -143,16 +145,33 @@ def _softmax_backward(call: Call) -> Iterator[Kernel]:
 
 
 @rule("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
+@rule("native_batch_norm_backward")
 def _batch_norm(call: Call) -> Iterator[Kernel]:
-    if call.given.get("training"):
-        yield Kernel("rows", touched(call.inputs[0]))
-    yield Kernel("rows", touched(*call.inputs, *call.outputs))
+    """Statistics take a pass of their own. With channels first, a block takes each channel."""
+    is_summing = call.given.get("training") or "grad_out" in call.given
+    kind: Kind = "rows" if is_summing and not is_channels_last(call.given["input"]) else "stream"
+    if is_summing:
+        yield Kernel(kind, touched(*call.inputs))
+    yield Kernel(kind, touched(*call.inputs, *call.outputs))
+
+
+@rule(
+    "native_layer_norm", "_fused_rms_norm", "native_layer_norm_backward", "_fused_rms_norm_backward"
+)
+def _layer_norm(call: Call) -> Iterator[Kernel]:
+    """A block of threads takes each row, however short. Backward sums for the weights too."""
+    source = call.given["input"]
+    rows = source.numel() // math.prod(call.given["normalized_shape"])
+    yield from gathering(*call.inputs)
+    yield Kernel("rows", touched(*call.inputs, *call.outputs), elements=rows * _BLOCK)
+    if "grad_out" in call.given:
+        yield Kernel("stream", touched(*call.inputs))
 
 
 def _window(call: Call) -> Iterator[Kernel]:
     """Pooling and resampling: a thread for each result, which reads a window."""
     elements = max(tensor.numel() for tensor in call.outputs)
-    yield Kernel("window", touched(*call.inputs, *call.outputs), elements=elements)
+    yield Kernel("strided", touched(*call.inputs, *call.outputs), elements=elements)
 
 
 for _name in (

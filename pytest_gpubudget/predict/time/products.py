@@ -29,8 +29,9 @@ def product(
         return Kernel("rows", size_bytes)
     padded = batch * round_up(rows, _TILE) * round_up(columns, _TILE)
     tiles = padded / _LARGE_TILE * max(1, depth / _SPLIT_DEPTH)
+    width = min(round_up(min(rows, columns), _TILE), 128)
     flops = 2 * padded * round_up(depth, _STEP)
-    return Kernel("product", size_bytes, flops, precision, depth=depth, tiles=tiles)
+    return Kernel("product", size_bytes, flops, precision, tiles=tiles, width=width)
 
 
 @rule("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "_int_mm", "_scaled_mm")
@@ -44,7 +45,12 @@ def _matrices(call: Call) -> Iterator[Kernel]:
         yield Kernel("stream", touched(call.inputs[0], result))
         size_bytes += touched(result)
     batch, (rows, depth) = math.prod(left.shape[:-2]), left.shape[-2:]
-    yield product(rows, right.shape[-1], depth, batch, size_bytes, precision_of(left.dtype, call))
+    kernel = product(
+        rows, right.shape[-1], depth, batch, size_bytes, precision_of(left.dtype, call)
+    )
+    pitches = (max(m.stride()[-2:]) * m.element_size() for m in (left, right, result))
+    is_aligned = kernel.precision in ("fp32", "fp64") or not any(pitch % 16 for pitch in pitches)
+    yield kernel._replace(is_aligned=is_aligned)
 
 
 @rule("_grouped_mm", "_scaled_grouped_mm")

@@ -13,25 +13,24 @@ class Constants:
 
     #: Shares of the data sheet's TFLOPS. A GeForce's tensor cores are held to half their rate,
     #: which is easy to reach; cards with 128 float32 lanes a multiprocessor cannot feed them all.
-    tensor_cores: float = 0.75
-    halved_tensor_cores: float = 0.9
+    tensor_cores: float = 0.65
+    halved_tensor_cores: float = 1.0
     fp32: float = 0.9
     doubled_fp32: float = 0.7
-    #: Further shares: under a low power limit, in fused attention, and in depthwise convolutions.
+    #: Further shares: under a low power limit, and in fused attention.
     throttled: float = 0.55
     fused: float = 0.6
-    depthwise: float = 0.1
-    #: Filling a product's pipeline and writing its tile take as long as this much of its sums.
-    ramp: float = 32
-    #: Shares of the bandwidth: in vectors; along rows; in windows, and transposing.
-    stream: float = 0.9
-    rows: float = 0.7
-    window: float = 0.5
+    #: What a tile of half the width costs more, and the share that unaligned matrices reach.
+    narrow: float = 0.2
+    unaligned: float = 0.3
+    #: Shares of the bandwidth: in one stream, and row by row.
+    stream: float = 0.88
+    rows: float = 0.5
+    throttled_memory: float = 0.85
     #: The float32 operations that it costs to find one element of strided tensors.
-    addressing: float = 100
-    #: Microseconds: the host's for a simple operator, and for one that calls cuBLAS or cuDNN.
-    launch_us: float = 10
-    library_us: float = 40
+    addressing: float = 170
+    #: The host's microseconds for an operator, with the Python and the views around it.
+    launch_us: float = 37
 
 
 FITTED = Constants()
@@ -49,16 +48,19 @@ def seconds(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) ->
 
 def limits(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> tuple[float, float]:
     """The time of its memory traffic alone, and that of its arithmetic."""
-    shares = {"rows": constants.rows, "depthwise": constants.rows}
-    shares |= {"window": constants.window, "transpose": constants.window}
+    share = constants.rows if kernel.kind == "rows" else constants.stream
     # What the kernel before has left in the level 2 cache comes about twice as fast.
-    size_bytes = kernel.size_bytes - min(kernel.size_bytes, card.cache_bytes) / 2
-    moving_s = size_bytes / (card.gb_per_s * 1e9 * shares.get(kernel.kind, constants.stream))
+    # Of much more than the cache holds, it has left next to nothing.
+    cached_bytes = min(kernel.size_bytes, card.cache_bytes**2 / max(1, kernel.size_bytes))
+    size_bytes = kernel.size_bytes - cached_bytes / 2
+    share *= constants.throttled_memory if speeds.is_throttled else 1
+    moving_s = size_bytes / (card.gb_per_s * 1e9 * share)
     flops = kernel.flops + kernel.elements * constants.addressing
     if kernel.kind == "product":
-        flops *= 1 + constants.ramp / max(1, kernel.depth)
-    elif kernel.kind in ("fused", "depthwise"):
-        flops /= getattr(constants, kernel.kind)
+        flops *= 1 + constants.narrow * (128 / kernel.width - 1)
+        flops /= 1 if kernel.is_aligned else constants.unaligned
+    elif kernel.kind == "fused":
+        flops /= constants.fused
     # The last wave of tiles leaves half of the card idle. With few tiles, smaller ones are used.
     flops *= 1 + min(3, card.multiprocessors / 2 / max(kernel.tiles, 1e-9))
     return moving_s, flops / _flops_per_s(kernel.precision, card, speeds, constants)
