@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
@@ -11,17 +11,15 @@ from scipy.optimize import least_squares
 from pytest_gpubudget.model import cards
 from pytest_gpubudget.predict.time import roofline
 
-#: The PCIe cards' data sheets, where they differ from those that the plugin knows.
-PCIE = {"A100-80GB PCIe": {"gb_per_s": 1935}, "V100-32GB PCIe": {"fp32": 14.0}}
 #: What cannot be over the data sheet.
-SHARES = ("fp32", "doubled_fp32", "throttled", "stream", "rows", "tensor_cores")
+SHARES = ("fp32", "doubled_fp32", "throttled", "stream", "rows")
 
 
 class Row(NamedTuple):
     file: str
     published: dict
     card: cards.Card
-    #: Of one step, in order: a label, its kernels, and whether the host waits for it.
+    #: Of one step, in order: a label and its kernels.
     launches: list
 
     @property
@@ -31,13 +29,6 @@ class Row(NamedTuple):
     @property
     def family(self):
         return self.published.get("family", "gpt2-changes")
-
-
-def card_of(row):
-    name = row["gpu"]
-    card, other = cards.find(name), PCIE.get(name, {})
-    speeds = replace(card.speeds, fp32=other.get("fp32", card.speeds.fp32))
-    return replace(card, gb_per_s=other.get("gb_per_s", card.gb_per_s), speeds=speeds)
 
 
 class Model:
@@ -63,19 +54,19 @@ class Model:
         return np.array(found)
 
     def compared(self, seconds):
-        """Of the GPT, what each change saves is compared, and the step that is left."""
+        """The GPT's times also hold its loader and evaluations, so only their differences count."""
         changes = np.flatnonzero([row.file == "gpt2-changes" for row in self.rows])
         found = seconds.copy()
-        found[changes] = [*-np.diff(seconds[changes]), seconds[changes[-1]]]
+        found[changes] = [*-np.diff(seconds[changes]), 1]
         return found
 
     def fits(self, groups, rounds=3):
         """Constants for each group of rows, by Gauss-Newton around those for all rows."""
         start = asdict(roofline.FITTED)
         real = np.log(self.compared(np.array([row.real_s for row in self.rows])))
-        # Each file counts alike, however many rows it has.
+        # The rows of one file share a script and a host, so many count less than each alone.
         sizes = Counter(row.file for row in self.rows)
-        weights = np.array([sizes[row.file] ** -0.5 for row in self.rows])
+        weights = np.array([sizes[row.file] ** -0.25 for row in self.rows])
         upper = np.array([0.0 if name in SHARES else np.inf for name in start])
         point = np.minimum(np.log(list(start.values())), upper - 1e-9)
 
@@ -97,12 +88,9 @@ class Model:
             slopes = (
                 np.array([errors(point + 0.01 * d) - here for d in np.eye(len(point))]).T / 0.01
             )
-            whole, parts = (
-                solve(slice(None)),
-                [solve(chosen) for chosen in groups if _ == rounds - 1],
-            )
-            point = whole
-        return constants(whole), [constants(logs) for logs in parts]
+            parts = [solve(chosen) for chosen in groups]
+            point = solve(slice(None))
+        return constants(point), [constants(logs) for logs in parts]
 
 
 def sibling_errors(rows, predicted):

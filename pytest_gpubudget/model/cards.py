@@ -8,7 +8,7 @@ from pytest_gpubudget.model.errors import SettingError
 from pytest_gpubudget.model.units import MIB, parse_size
 
 _EXAMPLE = "A30: memory=23.5 GiB, capability=8.0, multiprocessors=56"
-_KEYS = ("memory", "capability", "multiprocessors", "context")
+_KEYS = ("memory", "capability", "multiprocessors", "context", "cache")
 #: The keys of a card's speeds, with the unit that each may be written with.
 _UNITS = {
     **dict.fromkeys(("fp32", "tf32", "fp16"), "TFLOPS"),
@@ -139,6 +139,20 @@ def parse_definitions(lines: Iterable[str]) -> list[Card]:
     return cards
 
 
+def definition_of(card: Card) -> str:
+    """Its line for gpubudget_cards."""
+    major, minor = card.capability
+    parts = [
+        f"memory={card.memory_bytes // MIB} MiB, capability={major}.{minor}",
+        f"multiprocessors={card.multiprocessors}, cache={card.cache_bytes / MIB:g} MiB",
+    ]
+    if speeds := card.speeds:
+        figures = (speeds.fp32, speeds.tf32, speeds.fp16, card.gb_per_s, speeds.bus, speeds.link)
+        named = zip(_UNITS, (*figures, speeds.launch_us), strict=True)
+        parts += [f"{key}={round(figure, 3):g}" for key, figure in named if figure]
+    return f"{card.name.replace(':', ' ')}: {', '.join(parts)}"
+
+
 def _parse_definition(line: str) -> Card:
     name, colon, rest = (part.strip() for part in line.partition(":"))
     if not colon or not re.search("[a-z0-9]", _plain(name)) or _plain(name) in ("none", "off"):
@@ -162,6 +176,8 @@ def _parse_definition(line: str) -> Card:
     if memory <= context:
         raise SettingError("memory should be larger than the CUDA context")
     card = Card(name, memory, (int(version[1]), int(version[2])), int(count), context)
+    if "cache" in given:
+        card = replace(card, cache_bytes=parse_size(given["cache"]))
     figures = {key: _speed(key, given[key]) for key in _UNITS if key in given}
     return _with_speeds(card, figures) if figures else card
 
@@ -173,11 +189,14 @@ def _speed(key: str, text: str) -> float:
     return float(number[1])
 
 
-def _with_speeds(card: Card, figures: dict[str, float]) -> Card:
+def needed_speeds(card: Card) -> list[str]:
     """From Volta on a card has tensor cores, and a time without their figures would be far off."""
     needed = ["fp32", "bandwidth"]
-    needed += ["fp16"] * (card.capability >= (7, 0)) + ["tf32"] * (card.capability >= (8, 0))
-    if missing := [key for key in needed if key not in figures]:
+    return needed + ["fp16"] * (card.capability >= (7, 0)) + ["tf32"] * (card.capability >= (8, 0))
+
+
+def _with_speeds(card: Card, figures: dict[str, float]) -> Card:
+    if missing := [key for key in needed_speeds(card) if key not in figures]:
         raise SettingError(f"to predict time, it also needs {' and '.join(missing)}")
     speeds = Speeds(
         figures["fp32"],

@@ -10,8 +10,8 @@ from pytest_gpubudget.report.document import peak_of
 from pytest_gpubudget.report.figures import Json as Json
 from pytest_gpubudget.report.text import skipped_for_gpu_line
 
-HEADERS = ("test", "peak", "budget", "baseline", "change", "step time", "verdict")
-ALIGNMENT = ("left", "right", "right", "right", "right", "right", "left")
+HEADERS = ("test", "peak", "budget", "baseline", "change", "step time", "GPU step", "verdict")
+ALIGNMENT = ("left", "right", "right", "right", "right", "right", "right", "left")
 
 _NOTHING = "-"
 _WORST_FIRST = ("fail", "inconclusive", "no-baseline", "improved", "pass")
@@ -23,7 +23,7 @@ def rows(document: Json) -> Iterator[list[str]]:
         for measurement in test["measurements"]:
             yield _row(test, measurement, is_mixed)
         if not test["measurements"]:
-            yield [test["nodeid"], *[_NOTHING] * 5, verdict_of(test, test["checks"])]
+            yield [test["nodeid"], *[_NOTHING] * 6, verdict_of(test, test["checks"])]
 
 
 def step_s_of(measurement: Json, time: Json) -> float:
@@ -71,8 +71,16 @@ def _row(test: Json, measurement: Json, names_card: bool) -> list[str]:
         size_or_dash(memory.get("reference")),
         _change(memory),
         step,
+        _gpu_step(measurement, by_kind.get("gpu_time", {})),
         verdict_of(test, checks),
     ]
+
+
+def _gpu_step(measurement: Json, check: Json) -> str:
+    if (step_ms := measurement.get("gpu_step_ms")) is None:
+        return _NOTHING
+    change = f" ({_change(check)})" if check.get("reference") else ""
+    return f"~{format_duration(step_ms / 1e3)}{change}"
 
 
 def failures_first(tests: Iterable[Json]) -> list[Json]:
@@ -245,3 +253,7 @@ def count_lines(document: Json) -> Iterator[str]:
         yield skipped_for_gpu_line(skipped)
     if any(_shows_tracking(test, m) for test in tests for m in test["measurements"]):
         yield "* includes the cost of tracking memory."
+    if cards := {
+        m["gpu_time"]["gpu"] for t in tests for m in t["measurements"] if m.get("gpu_time")
+    }:
+        yield f"~ is predicted for {' and '.join(sorted(cards))}, not measured."

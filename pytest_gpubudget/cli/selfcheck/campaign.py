@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpubudget.cli.selfcheck import checks, gate, machine, peaks, times
+from pytest_gpubudget.cli.selfcheck import calibration, checks, gate, machine, peaks, times
 from pytest_gpubudget.cli.selfcheck.runner import Job, Record, Runner, anonymous, why_missing
 from pytest_gpubudget.cli.selfcheck.workloads.kernels import KERNELS
 from pytest_gpubudget.cli.selfcheck.workloads.trainings import TRAININGS
+from pytest_gpubudget.model import cards
 from pytest_gpubudget.model.errors import RunError, SettingError
 from pytest_gpubudget.report import document
 
@@ -93,6 +94,10 @@ def run(device: torch.device, only: Sequence[str], limit_s: float) -> Iterator[t
             part_began = time.monotonic()
             saved[PARTS[name].key] = PARTS[name].run(runner, device, environment, cases)
             saved["durations_s"][name] = time.monotonic() - part_began
+            if name == "kernels" and device.type == "cuda":
+                card = calibration.card_from(environment["card"])
+                found = calibration.calibrated(card, saved["kernels"])
+                saved["calibration"] = found and cards.definition_of(found)
             yield name, saved
 
 

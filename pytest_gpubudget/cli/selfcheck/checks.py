@@ -55,7 +55,8 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return cards.find(cards.DEFAULT)
     real = torch.cuda.get_device_properties(device)
-    return Card(real.name, real.total_memory, (real.major, real.minor), real.multi_processor_count)
+    card = Card(real.name, real.total_memory, (real.major, real.minor), real.multi_processor_count)
+    return replace(card, cache_bytes=real.L2_cache_size or card.cache_bytes)
 
 
 def names_for(device: torch.device) -> list[str]:

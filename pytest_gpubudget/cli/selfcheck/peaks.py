@@ -9,10 +9,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from pytest_gpubudget.cli.selfcheck import suite
+from pytest_gpubudget.cli.selfcheck import calibration, suite
 from pytest_gpubudget.cli.selfcheck.runner import Batch, Job, Record, Runner, why_missing
 from pytest_gpubudget.cli.selfcheck.workloads.trainings import TRAININGS
 from pytest_gpubudget.devices.environment import usable_cores
+from pytest_gpubudget.model import cards
 from pytest_gpubudget.model.units import MIB
 from pytest_gpubudget.tracking import internals
 
@@ -126,7 +127,7 @@ def _read_from_torch(name: str, device: torch.device) -> Record:
 
 def _measured(folder: Path, name: str, device: torch.device) -> Record:
     torch.cuda.set_device(device)
-    memory = _under_pytest(folder, f"--gpu-budget-device={device}")
+    memory = _under_pytest(folder, f"--gpu-budget-device={device}")["memory"]
     found = _peaks_of(memory) | {"process_bytes": memory["peak_process_bytes"]}
     if TRAININGS[name].searches:  # Another process might settle on other kernels.
         torch.compiler.reset()
@@ -137,21 +138,20 @@ def _measured(folder: Path, name: str, device: torch.device) -> Record:
     return found
 
 
-def _predicted(folder: Path, card: Record) -> Record:
-    major, minor = card["capability"]
-    definition = (
-        f"{card['name']}: memory={card['memory_bytes'] // MIB} MiB, "
-        f"capability={major}.{minor}, multiprocessors={card['multiprocessors']}"
-    )
-    options = ("--gpu-budget-device=cpu", f"--gpu-budget-gpu={card['name']}")
-    memory = _under_pytest(folder, *options, "-o", f"gpubudget_cards={definition}")
+def _predicted(folder: Path, described: Record) -> Record:
+    card = calibration.card_from(described)
+    options = ["--gpu-budget-device=cpu", f"--gpu-budget-gpu={card.name}"]
+    if calibration.data_sheet_of(card) is None:
+        options += ["-o", f"gpubudget_cards={cards.definition_of(card)}"]
+    measurement = _under_pytest(folder, *options)
+    memory = measurement["memory"]
     trust = {key: memory["prediction"][key] for key in ("not_derived", "error_range")}
-    return _peaks_of(memory) | trust
+    return _peaks_of(memory) | trust | {"step_ms": measurement["gpu_step_ms"]}
 
 
 def _under_pytest(folder: Path, *options: str) -> Record:
     (test,) = suite.run(folder, "--gpu-budget", *options)
-    return dict(test["measurements"][0]["memory"])
+    return dict(test["measurements"][0])
 
 
 def _peaks_of(memory: Record) -> Record:

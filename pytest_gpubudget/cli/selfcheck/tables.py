@@ -18,7 +18,19 @@ def of_part(part: str, saved: Record) -> str:
     rows = {"checks": _checks, "peaks": _peaks, "kernels": _kernels, "steps": _steps, "gate": _gate}
     headers, *body = rows[part](saved)
     table = tabulate(body, [str(header) for header in headers], disable_numparse=True)
-    return f"{part} ({saved['durations_s'][part]:.0f} s)\n{table}"
+    text = f"{part} ({saved['durations_s'][part]:.0f} s)\n{table}"
+    return (
+        f"{text}\n\n{_calibration(saved)}" if part == "kernels" and "calibration" in saved else text
+    )
+
+
+def _calibration(saved: Record) -> str:
+    if (line := saved["calibration"]) is None:
+        return "The card was not calibrated, as not all of its large kernels were timed."
+    return (
+        "To predict for this card and this host as they were measured, put into pytest.ini:\n\n"
+        f"[pytest]\ngpubudget_gpu = {line.partition(':')[0]}\ngpubudget_cards =\n    {line}"
+    )
 
 
 def verdicts(saved: Record) -> Iterator[tuple[str, str]]:
@@ -82,12 +94,20 @@ def _kernels(saved: Record) -> Rows:
 
 
 def _steps(saved: Record) -> Rows:
-    yield "ms a step", "wall", "host", "busy", "plugin", "off by", "verdict", ""
+    yield "ms a step", "wall", "host", "busy", "plugin", "off by", "verdict", "predicted", ""
     for name, r in saved["steps"].items():
         sides = r["plain"], r["plugin"], r["profiled"]
         figures = {key: figure for side in sides for key, figure in side.items()}
         times = (_number(figures.get(f"{key}_ms")) for key in ("wall", "host", "busy", "step"))
-        yield name, *times, _change(r["plugin_error"]), r["verdict"], _why(sides)
+        predicted = saved.get("peaks", {}).get(name, {}).get("predicted", {}).get("step_ms")
+        yield (
+            name,
+            *times,
+            _change(r["plugin_error"]),
+            r["verdict"],
+            _number(predicted),
+            _why(sides),
+        )
 
 
 def _gate(saved: Record) -> Rows:

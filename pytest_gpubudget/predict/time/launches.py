@@ -25,7 +25,7 @@ _REMEMBERED = 4096
 _LISTED_S, _WAKING_S, _SEGMENT_S = 0.5e-6, 10e-6, 200e-6
 #: Assumed too: the share of the bus or link that data gets, the host's own rate in staging a
 #: copy of pageable memory, and the latency of one hop of a collective.
-_PAYLOAD, _STAGING_GB_PER_S, _HOP_S = 0.8, 12, 5e-6
+PAYLOAD, _STAGING_GB_PER_S, _HOP_S = 0.8, 12, 5e-6
 #: The host waits for these, to learn a value or the size of a result.
 _WAITING = {
     *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
@@ -148,7 +148,7 @@ class Launches:
 
     def of_transfer(self, label: str, size_bytes: int, waits: bool) -> Launch:
         """A copy that the host does not wait for is taken to be of page-locked memory."""
-        gb_per_s = self.card.speeds.bus * _PAYLOAD if self.card.speeds else _STAGING_GB_PER_S
+        gb_per_s = self.card.speeds.bus * PAYLOAD if self.card.speeds else _STAGING_GB_PER_S
         gb_per_s = min(gb_per_s, _STAGING_GB_PER_S) if waits else gb_per_s
         launch = Launch(label, self.launch_s, {"bus": size_bytes / gb_per_s / 1e9})
         launch.counts["bus_bytes"] = size_bytes
@@ -171,7 +171,7 @@ class Launches:
         """By the ring algorithm, with all the cards on one link."""
         link, seconds = self.card.speeds and self.card.speeds.link, 0.0
         if link and ranks > 1:
-            seconds = sent_bytes / (link * 1e9 * _PAYLOAD) + _HOP_S * (ranks - 1).bit_length()
+            seconds = sent_bytes / (link * 1e9 * PAYLOAD) + _HOP_S * (ranks - 1).bit_length()
         launch = Launch(kind, self.launch_s, {} if overlaps else {"link": seconds})
         launch.link_s = seconds * overlaps
         if not link and ranks > 1:

@@ -13,29 +13,30 @@ class Constants:
 
     #: Shares of the data sheet's TFLOPS. A GeForce's tensor cores are held to half their rate,
     #: which is easy to reach; cards with 128 float32 lanes a multiprocessor cannot feed them all.
-    tensor_cores: float = 0.65
-    halved_tensor_cores: float = 1.0
-    fp32: float = 0.9
-    doubled_fp32: float = 0.7
+    halved_tensor_cores: float = 0.97
+    fp32: float = 0.85
+    doubled_fp32: float = 0.71
     #: Further shares: under a low power limit, and in fused attention.
-    throttled: float = 0.55
-    fused: float = 0.6
+    throttled: float = 0.6
+    fused: float = 0.69
     #: What a tile of half the width costs more, and the share that unaligned matrices reach.
-    narrow: float = 0.2
-    unaligned: float = 0.3
-    #: Shares of the bandwidth: in one stream, and row by row.
-    stream: float = 0.88
-    rows: float = 0.5
-    throttled_memory: float = 0.85
+    narrow: float = 0.35
+    unaligned: float = 0.86
+    #: Shares of the bandwidth: in one stream, row by row, and further under a low power limit.
+    stream: float = 0.93
+    rows: float = 0.55
+    throttled_memory: float = 0.81
     #: The float32 operations that it costs to find one element of strided tensors.
-    addressing: float = 170
+    addressing: float = 115
     #: The host's microseconds for an operator, with the Python and the views around it.
-    launch_us: float = 37
+    launch_us: float = 38
 
 
 FITTED = Constants()
 #: Assumed, as no published step shows it: what any kernel takes to start and to end.
 KERNEL_S = 2.5e-6
+#: Assumed too, as only one published model runs on them: the share that other tensor cores reach.
+_TENSOR_CORES = 0.7
 #: How a kernel's two limits combine: 1 would be their sum, and infinity their maximum.
 _OVERLAP = 3
 
@@ -76,7 +77,7 @@ def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Co
         tflops = speeds.fp32 * (constants.doubled_fp32 if is_doubled else constants.fp32)
     else:
         is_halved = (speeds.fp16 or 0) < 3 * speeds.fp32
-        share = constants.halved_tensor_cores if is_halved else constants.tensor_cores
+        share = constants.halved_tensor_cores if is_halved else _TENSOR_CORES
         tflops = on_tensor_cores * share * (2 if precision == "byte" else 1)
     return 1e12 * tflops * (constants.throttled if speeds.is_throttled else 1)
 

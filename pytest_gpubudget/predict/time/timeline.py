@@ -17,7 +17,7 @@ from pytest_gpubudget.tracking.work import MAX_STEPS
 
 #: The real time of the card's work, and that of the host's, over the predicted. The first covers
 #: nine in ten of the published steps. Hosts differ more, and run the user's Python too.
-CARD_RANGE, HOST_RANGE = (0.7, 1.4), (0.25, 2.0)
+CARD_RANGE, HOST_RANGE = (0.7, 1.4), (0.1, 1.5)
 #: The lines, layers and kernels that are kept.
 _KEPT = 30
 _MOST_ACCOUNTS, _MOST_DRAWN = 5000, 50_000

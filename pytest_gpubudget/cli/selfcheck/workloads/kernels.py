@@ -15,6 +15,7 @@ from . import Step
 
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.half}
 Shape = tuple[int, ...]
+LAYERS = 100
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,14 @@ def _host() -> Iterator[Kernel]:
     }
     for name, wait in waits.items():
         yield Kernel(name, _after_launch(wait), [(1,)], "fp32", 2)
+    yield Kernel("launch-layers", _layers, [(8, 8)], "fp32", 0)
     yield Kernel("allocate-empty-cache", _calling(_allocate_and_release), [(2**24,)], "fp32", 0)
+
+
+def _layers(x: Tensor) -> Step:
+    """LAYERS launches, each with the Python of a module and with autograd."""
+    pairs = ((torch.nn.Linear(8, 8), torch.nn.ReLU()) for _ in range(LAYERS // 2))
+    return partial(torch.nn.Sequential(*(layer for pair in pairs for layer in pair)).to(x), x)
 
 
 def _allocate_and_release(x: Tensor) -> None:
