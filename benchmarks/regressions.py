@@ -1,8 +1,9 @@
 """The verdicts on known regressions and harmless changes, and whether the culprit is named.
 
-    python benchmarks/regressions.py [CASES]    # about five minutes
+    python benchmarks/regressions.py [FOLDER...]    # about eight minutes
 
-CASES is ../shared/data/regressions unless given. Its README has the contract of a case.
+The folders are regressions and gpu-regressions in ../shared/data unless given. The README of the
+first has the contract of a case.
 """
 
 import os
@@ -25,11 +26,12 @@ def rank_of_culprit(path, messages):
 
 
 def main():
-    cases = Path(sys.argv[1] if len(sys.argv) > 1 else ROOT.parent / "shared/data/regressions")
+    shared = (ROOT.parent / "shared/data" / name for name in ("regressions", "gpu-regressions"))
+    folders = [Path(name) for name in sys.argv[1:]] or list(shared)
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         suite, rows = Path(folder), []
-        for path in cases.glob("test_*.py"):
+        for path in (path for each in folders for path in each.glob("test_*.py")):
             shutil.copy(path, suite)
         recorded = run_gate(suite, suite, "--update-baselines")
         unchanged = run_gate(suite, suite, "--gpu-budget", "--gpu-budget-strict")
@@ -44,9 +46,9 @@ def main():
             rows.append((path.stem, expected, ", ".join(kinds), is_right, rank))
             print(test["nodeid"], *messages, sep="\n", end="\n\n")
     print(tabulate(rows, ("case", "expected", "failed", "right", "rank of the culprit")))
-    named = [0 < row[4] <= 3 for row in rows if row[4] is not None]
+    named = [0 < row[4] <= 2 for row in rows if row[4] is not None]
     is_green = recorded["status"] == unchanged["status"] == 0
-    print(f"Unchanged, all pass: {is_green}. Culprit among the first three: {share(named)}")
+    print(f"Unchanged, all pass: {is_green}. Culprit first or second: {share(named)}")
     is_met = is_green and all(row[3] for row in rows) and sum(named) >= 0.9 * len(named)
     sys.exit(0 if is_met else "A target was missed")
 

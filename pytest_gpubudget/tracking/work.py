@@ -146,7 +146,7 @@ class StepCounts:
     def work(self) -> Work | None:
         # The first step builds optimizer state and compiles, which later ones do not.
         steps = self._steps[1:] or self._steps
-        if not any(step["operators"] or step["recompiles"] for step in self._steps):
+        if not any(any(step.values()) for step in self._steps):
             return None
         counts = {name: _count(steps, name) for name in COUNTERS}
         sites = {name: _since(self._first, self._last, name) for name in COUNTERS}

@@ -71,3 +71,29 @@ def test_any_definition_is_refused_or_can_be_found(name, memory, capability):
     except SettingError:
         return
     assert cards.find(name, [card]) is card and card.memory_bytes > card.context_bytes
+
+
+def test_speeds_are_read_with_or_without_their_units():
+    line = "X: memory=8 GiB, capability=8.0, FP32=10.3 TFLOPS, tf32=82, fp16=165, bandwidth=933GB/s"
+    (card,) = cards.parse_definitions([f"{line}, link=100, launch=12 us, cache=24 MiB"])
+    assert card.speeds == cards.Speeds(10.3, 82, 165, link=100, launch_us=12)
+    assert (card.gb_per_s, card.cache_bytes) == (933, 24 * 2**20)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "cause"),
+    [
+        ("fp32=10, bandwidth=900", "also needs fp16 and tf32"),
+        ("fp32=0", "fp32 should be a number of TFLOPS above zero"),
+        ("bandwidth=2 TB/s", "bandwidth should be a number of GB/s"),
+    ],
+)
+def test_speeds_that_would_give_a_wrong_time_are_refused(speeds, cause):
+    with pytest.raises(SettingError, match=cause):
+        cards.parse_definitions([f"X: memory=8 GiB, capability=8.0, {speeds}"])
+
+
+@pytest.mark.parametrize("name", ["V100", "A100", "H100 PCIe", "RTX 4090"])
+def test_a_card_is_read_back_from_its_line(name):
+    card = cards.find(name)
+    assert cards.parse_definitions([cards.definition_of(card)]) == [card]

@@ -1,0 +1,204 @@
+"""What only hurts on a GPU, counted with its line, and advice against the change really made."""
+
+import pytest
+from pytest import approx
+
+#: A statement, and what it adds to a step. `x` is 1 KiB on the device, and `host` its twin.
+STATEMENTS = {
+    "x.sum()": {},
+    "x.sum().item()": {"gpu_syncs": 1},
+    "x.tolist()": {"gpu_syncs": 1, "bus_bytes": 1024},
+    "x.cpu()": {"gpu_syncs": 1, "bus_bytes": 1024},
+    "host.cuda()": {"gpu_syncs": 1, "bus_bytes": 1024},
+    "host.cuda(non_blocking=True)": {"bus_bytes": 1024},
+    "x.nonzero()": {"gpu_syncs": 1},
+    "x[x > 0]": {"gpu_syncs": 1},
+    "x.masked_fill(x > 0, 1)": {},
+    "1 if x[0] else 2": {"gpu_syncs": 1},
+    "torch.cuda.synchronize()": {"gpu_syncs": 1},
+    "host.sum().item(), host.tolist()": {},
+    "copy.deepcopy(x)": {},
+    "x.view(16, 16) @ x.view(16, 16)": {"plain_flops": 2 * 16**3},
+    "x.half().view(16, 16) @ x.half().view(16, 16)": {},
+    "torch.conv2d(image, image, padding=1)": {"transposes": 3},
+    "torch.conv2d(last, last, padding=1)": {},
+    "mib(40, 'cuda').shape, torch.cuda.empty_cache()": {"cache_flushes": 1, "segments": 1},
+}
+
+
+def counters(measurement):
+    by_line = measurement["work"]["by_line"] if measurement["work"] else {}
+    return {name: each for name, each in by_line.items() if each["count"]["median"]}
+
+
+@pytest.mark.parametrize("fake", [False, True])
+def test_each_is_counted_at_its_line(predicting, fake):
+    needs_values = ("nonzero", "x[x", "if x")
+    statements = [s for s in STATEMENTS if not (fake and any(n in s for n in needs_values))]
+    body = "".join(
+        f"            profiler(lambda: [({s}), None][1], name={s!r})\n" for s in statements
+    )
+    predicting.write(f"""
+        import copy
+        @pytest.mark.gpu_budget(fake={fake}, rerun=False)
+        def test_it(profiler):
+            x, host = torch.ones(256, device="cuda"), torch.ones(256)
+            image = torch.ones(8, 8, 3, 3, device="cuda").half()
+            last = image.contiguous(memory_format=torch.channels_last)
+{body}""")
+    result = predicting.check()
+    result.assert_outcomes(passed=1)
+    found = {m["name"]: counters(m) for m in result.tests["test_it"].measurements}
+    medians = {s: {n: each["count"]["median"] for n, each in found[s].items()} for s in statements}
+    assert medians == {statement: STATEMENTS[statement] for statement in statements}
+    for statement in statements:
+        assert all(statement in each["lines"][0]["source"] for each in found[statement].values())
+
+
+def test_the_loss_that_the_plugin_reads_is_no_sync_of_the_test(predicting):
+    predicting.write("""
+        def test_it(profiler):
+            x = torch.ones(4, device="cuda")
+            assert profiler(x.sum, steps=3).losses[-1] == 4
+    """)
+    result = predicting.check()
+    result.assert_outcomes(passed=1)
+    assert counters(result.tests["test_it"].measurements[0]) == {}
+
+
+@pytest.mark.parametrize(
+    "change", ["loss.tolist()", "torch.cuda.empty_cache()", "model.weight.cpu()"]
+)
+def test_a_new_one_fails_the_marker_alone_and_is_named_first(predicting, change):
+    predicting.write(f"""
+        @pytest.mark.gpu_budget
+        def test_it():
+            model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(20))).cuda()
+            model.weight, optimizer = model[0].weight, torch.optim.SGD(model.parameters(), 0.0)
+            for _ in range(4):
+                loss = model(torch.ones(4, 64, device="cuda")).sum()
+                loss.backward()
+                optimizer.step()
+                if knob("CHANGED", 0):
+                    {change}
+    """)
+    predicting.update()
+    check = predicting.check(CHANGED=1).tests["test_it"].by_kind["work"]
+    assert check["verdict"] == "fail"
+    assert change in check["message"].splitlines()[1]
+
+
+def test_graph_breaks_are_counted_at_their_line(predicting):
+    predicting.write("""
+        def work(x):
+            x = x + 1
+            if knob("BREAK", 0):
+                torch._dynamo.graph_break()
+            return x * 2
+
+        def test_it(profiler):
+            torch.compiler.reset()
+            x = torch.ones(8, device="cuda")
+            profiler(lambda step=torch.compile(work, backend="eager"): step(x), steps=3)
+    """)
+    predicting.update()
+    check = predicting.check(BREAK=1).tests["test_it"].by_kind["work"]
+    assert check["verdict"] == "fail"
+    assert "graph break" in check["message"]
+
+
+def test_a_deep_copy_is_blamed_on_its_line(predicting):
+    predicting.write("""
+        import copy
+        @pytest.mark.gpu_budget
+        def test_it():
+            model = nn.Linear(1024, 1024).cuda()
+            if knob("CHANGED", 0):
+                best = copy.deepcopy(model)
+    """)
+    predicting.update()
+    check = predicting.check(CHANGED=1).tests["test_it"].by_kind["memory"]
+    assert check["verdict"] == "fail"
+    assert "best = copy.deepcopy(model)" in check["message"]
+
+
+ADVISED = """
+    from torch.nn import functional as F
+    TAKEN = os.environ["TAKEN"]
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Sequential(nn.Conv2d(64, 256, 3, 1, 1), nn.Conv2d(256, 512, 3, 2, 1))
+            self.qkv, self.out = nn.Linear(512, 1536), nn.Linear(512, 16384)
+
+        def forward(self, images):
+            x = self.qkv(torch.ones(64, 1024, 512, device="cuda"))
+            q, k, v = x.unflatten(2, (24, 64)).transpose(1, 2).chunk(3, 1)
+            if TAKEN == "fused_attention":
+                x = F.scaled_dot_product_attention(q, k, v)
+            else:
+                x = (q @ k.mT / 8).softmax(-1) @ v
+            return self.out(x.transpose(1, 2).flatten(2).mean(1)).sum() + self.stem(images).sum()
+
+    @pytest.mark.gpu_budget(fake=True)
+    def test_it(profiler, request):
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        torch.set_float32_matmul_precision("high" if TAKEN == "tf32" else "highest")
+        layout = torch.channels_last if TAKEN == "channels_last" else torch.contiguous_format
+        model = Net().to("cuda", memory_format=layout)
+        batch = torch.empty(64, 64, 64, 64, device="cuda", memory_format=layout)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=TAKEN == "fused_optimizer" or None)
+        def step():
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16, enabled=TAKEN == "autocast"):
+                loss = model(batch).sum()
+            loss.backward()
+            optimizer.step()
+        profiler(step, steps=2)
+"""
+
+
+@pytest.mark.parametrize(
+    "advice", ["tf32", "autocast", "fused_attention", "fused_optimizer", "channels_last"]
+)
+def test_the_gain_of_advice_is_what_taking_it_saves(predicting, advice):
+    predicting.write(ADVISED)
+    before, after = (
+        predicting.check(TAKEN=taken).tests["test_it"].measurements[0]["gpu_time"]
+        for taken in ("", advice)
+    )
+    saved_s = before["busy_s"][1] - after["busy_s"][1]
+    assert before["gains"][advice]["busy_s"] == approx(saved_s, rel=0.25)
+    assert advice not in after["gains"]
+
+
+def test_a_recompile_is_blamed_on_the_call(predicting):
+    predicting.write("""
+        def test_it(profiler):
+            torch.compiler.reset()
+            scale, x = torch.compile(lambda x, name: x * len(name), backend="eager"), torch.ones(8)
+            for n in profiler.steps(range(6)):
+                scale(x.cuda(), "a" * (n if knob("CHANGED", 0) else 1))
+    """)
+    predicting.update()
+    check = predicting.check(CHANGED=1).tests["test_it"].by_kind["work"]
+    assert check["verdict"] == "fail"
+    assert "scale(x.cuda()," in check["message"].splitlines()[1]
+
+
+def test_fragmentation_fails_by_default_and_an_order_without_it_does_not(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it(profiler):
+            sizes = os.getenv("SIZES", "90 80 70 60 50 40").split()
+            for size in profiler.steps(sizes):
+                mib(int(size), "cuda").add_(1)
+    """)
+    predicting.update()
+    predicting.check(SIZES="90 40 80 50 70 60").assert_outcomes(passed=1)
+    result = predicting.check(SIZES="40 50 60 70 80 90")
+    assert result.tests["test_it"].peak == 90
+    (check,) = (c for c in result.tests["test_it"].checks if c["verdict"] == "fail")
+    assert (check["kind"], check["value"] / 2**20) == ("memory", 390)
+    assert "torch.zeros" in check["message"]
