@@ -9,7 +9,7 @@ from __future__ import annotations
 import pkgutil
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,7 @@ _NAMES = {
     "torch._dynamo.trace_rules": "get_torch_obj_rule_map",
     "torch._dynamo.utils": "counters",
     "torch._dynamo.variables:TorchInGraphFunctionVariable": "_get_handlers",
+    "torch._higher_order_ops.flex_attention:": "math_attention",
     "torch._inductor": "config",
     "torch._inductor.codecache": "PyCodeCache",
     "torch._inductor.codegen.multi_kernel:MultiKernelCall": "benchmark_sub_kernels",
@@ -65,7 +66,10 @@ _NAMES = {
     "torch.distributions:Distribution": "_validate_args",
     "torch.jit._builtins": "_get_builtin_table _register_builtin",
     "torch.library:Library": "_destroy",
+    "torch.serialization:": "_load _save",
     "torch.nn:Module": "_wrapped_call_impl",
+    "torch.nn.attention.flex_attention:": """flex_attention_hop _convert_mask_to_block_mask
+        _validate_device""",
     "torch.nn.init": "_no_grad_trunc_normal_",
     "torch.nn.parallel.data_parallel:": "_get_available_device_type",
     "torch.optim:Adam": "_init_group",
@@ -127,6 +131,18 @@ def is_imported(name: str) -> bool:
 
 def replaced(name: str, value: object) -> AbstractContextManager[None]:
     return patched(*place(name), value)
+
+
+@contextmanager
+def known_to_torchscript(stand_in: object, original: object) -> Iterator[None]:
+    """It knows torch's functions by their identity, and would try to compile any other."""
+    table = find("get_builtin_table")()
+    if id(original) in table:
+        table[id(stand_in)] = table[id(original)]
+    try:
+        yield
+    finally:
+        table.pop(id(stand_in), None)
 
 
 def has_started_cuda() -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.composites import attention, cells, inference, rnn_layers
+from pytest_gpubudget.predict.composites import attention, cells, inference, quantized, rnn_layers
 from pytest_gpubudget.predict.host import on_copies
 from pytest_gpubudget.predict.kernels import indexing, norms
 from pytest_gpubudget.system.patching import patched
@@ -190,6 +190,8 @@ class Composites:
 
     def parts_of(self, func: Any) -> Callable[..., Any] | None:
         """How to take apart an operator that reached the dispatch mode whole."""
+        if getattr(func, "namespace", None) == "bitsandbytes" and func.name().endswith("gemm_4bit"):
+            return lambda *args, **kwargs: quantized.product_in_4_bits(by_name(func, args, kwargs))
         return self._parts.get(id(func))
 
     def _follow(self, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:

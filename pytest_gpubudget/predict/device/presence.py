@@ -1,5 +1,6 @@
 """What code is told when it asks whether there is a GPU."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,6 +15,11 @@ from pytest_gpubudget.system.patching import Shared, added
 from pytest_gpubudget.tracking import frames, internals
 
 __tracebackhide__ = True
+
+#: These would load compiled CUDA code. Told the truth, they load the same operators for the CPU.
+_LOADING_CUDA_CODE = tuple(
+    os.path.join("bitsandbytes", file) for file in ("__init__.py", "cuda_specs.py")
+)
 
 #: Called with the frame that asks, before it gets its answer.
 Listener = Callable[[FrameType], None]
@@ -42,6 +48,8 @@ def _answering(answer: Any, truth: Callable[..., Any]) -> Callable[..., Any]:
     def either(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             if (frame := sys._getframe(1)).f_code.co_filename.startswith(_INSIDE):
+                return truth(*args, **kwargs)
+            if frame.f_code.co_filename.endswith(_LOADING_CUDA_CODE):
                 return truth(*args, **kwargs)
             for listener in filter(None, _LISTENING.holders):
                 listener(frame)

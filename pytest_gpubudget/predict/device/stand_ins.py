@@ -179,23 +179,11 @@ def _without_downloaded_kernels() -> Iterator[None]:
 
 
 @contextmanager
-def _known_to_torchscript(stand_in: object, original: object) -> Iterator[None]:
-    """It knows torch's functions by their identity, and would try to compile any other."""
-    table = internals.get_builtin_table()
-    if id(original) in table:
-        table[id(stand_in)] = table[id(original)]
-    try:
-        yield
-    finally:
-        table.pop(id(stand_in), None)
-
-
-@contextmanager
 def _redirected() -> Iterator[None]:
     presence.show_dynamo_the_real_functions()
     with ExitStack() as stack:
         for owner, name, value in list(_replacements()):
-            stack.enter_context(_known_to_torchscript(value, getattr(owner, name, None)))
+            stack.enter_context(internals.known_to_torchscript(value, getattr(owner, name, None)))
             stack.enter_context(added(owner, name, value))
         stack.enter_context(distributed.standing_in())
         stack.enter_context(_without_downloaded_kernels())

@@ -5,7 +5,8 @@ memory is address space that nothing touches: operators on them work out shapes 
 Small constants and whole numbers keep their values, since counters, masks and loaders need them.
 """
 
-from pytest_gpubudget.predict.fake.mode import NoData, stands_in_for_compiled_code
+from pytest_gpubudget.predict.fake.compiling import stands_in_for_compiled_code
+from pytest_gpubudget.predict.fake.mode import NoData
 from pytest_gpubudget.predict.fake.storages import lacks_data
 
 __all__ = ["NoData", "lacks_data", "stands_in_for_compiled_code"]
