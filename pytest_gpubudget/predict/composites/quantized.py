@@ -1,4 +1,4 @@
-"""bitsandbytes' product in 4 bits, in the parts that it has on CUDA."""
+"""bitsandbytes' products, in the parts that they have on CUDA."""
 
 from typing import Any
 
@@ -21,3 +21,25 @@ def product_in_4_bits(given: dict[str, Any]) -> Tensor:
         given["B"], scales, given["blocksize"], given["quant_type"], given["shapeB"], source.dtype
     )
     return torch.nn.functional.linear(source, weight, given["bias"])
+
+
+def product_in_8_bits(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """It is summed in 32 bits. Columns with outliers are multiplied apart, unquantized."""
+    source, outliers, operators = given["A"], given["outlier_cols"], torch.ops.bitsandbytes
+    sums = operators.int8_linear_matmul(given["CA"], given["CB"])
+    result = operators.int8_mm_dequant(
+        sums, given["SCA"], given["SCB"], source.dtype, given["bias"]
+    )
+    del sums
+    if outliers is None or not outliers.numel():
+        return result, source.new_empty(0)
+    columns = source[:, outliers]
+    weights = operators.int8_vectorwise_dequant(given["CB"][:, outliers], given["SCB"])
+    return result.addmm(columns, weights.to(source.dtype).t()), columns
+
+
+#: By the operator's name. Each takes the arguments by name.
+PARTS = {
+    "bitsandbytes::gemm_4bit": product_in_4_bits,
+    "bitsandbytes::int8_mixed_scaled_mm": product_in_8_bits,
+}

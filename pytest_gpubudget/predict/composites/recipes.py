@@ -190,8 +190,8 @@ class Composites:
 
     def parts_of(self, func: Any) -> Callable[..., Any] | None:
         """How to take apart an operator that reached the dispatch mode whole."""
-        if getattr(func, "namespace", None) == "bitsandbytes" and func.name().endswith("gemm_4bit"):
-            return lambda *args, **kwargs: quantized.product_in_4_bits(by_name(func, args, kwargs))
+        if isinstance(func, internals.OpOverload) and (parts := quantized.PARTS.get(func.name())):
+            return lambda *args, **kwargs: parts(by_name(func, args, kwargs))
         return self._parts.get(id(func))
 
     def _follow(self, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:

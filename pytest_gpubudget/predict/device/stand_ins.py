@@ -53,6 +53,8 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield *internals.place("get_available_device_type"), type(None)
     yield from _mixed_precision()
     yield from _data()
+    yield from _events()
+    yield from _loading()
     yield from _tensor_types()
     yield from _subclasses()
     yield from triton_kernels.replacements()
@@ -128,6 +130,42 @@ def _data() -> Iterator[tuple[Any, str, Any]]:
 
     yield *internals.place("get_iterator"), start_unpinned
     yield torch, "Generator", Kind("Generator", (real,), {})
+
+
+def _events() -> Iterator[tuple[Any, str, Any]]:
+    """`torch.Event` is for any device, and `generate` makes one for the card."""
+    real = torch.Event
+
+    class Kind(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls.__bases__ != (real,):  # Someone's subclass of this stand-in.
+                return super().__call__(*args, **kwargs)
+            device = args[0] if args else kwargs.get("device")
+            is_cuda = str(device).startswith("cuda") or (device is None and presence.is_shown())
+            if is_cuda and not frames.caller((frames.OWN,)).startswith(frames.TORCH):
+                return torch.cuda.Event()
+            return real(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __subclasscheck__(cls, kind: type) -> bool:
+            return issubclass(kind, real)
+
+    yield torch, "Event", Kind("Event", (real,), {})
+
+
+def _loading() -> Iterator[tuple[Any, str, Any]]:
+    """Where a `map_location` function leaves a storage to torch, as Lightning's does."""
+    restore = torch.serialization.default_restore_location
+
+    def restore_on_the_card(storage: Any, location: str) -> Any:
+        if Redirector.current is None or not location.startswith("cuda"):
+            return restore(storage, location)
+        Redirector.current.residence.put([(storage.untyped(), storage.nbytes())])
+        return storage
+
+    yield torch.serialization, "default_restore_location", restore_on_the_card
 
 
 def _tensor_types() -> Iterator[tuple[Any, str, Any]]:

@@ -56,6 +56,18 @@ def _convolution_backward(func: Any, given: dict[str, Any]) -> Any:
     return *(None if image is None else _laid_out(image, layout) for image in images), bias
 
 
+@_corrects("bitsandbytes::int8_vectorwise_quant", "bitsandbytes::int8_double_quant")
+def _without_outliers(func: Any, given: dict[str, Any]) -> Any:
+    """Their columns are few, and only the values would tell which."""
+    source = given["A"]
+    rows, columns = source.shape[:-1].numel(), source.shape[-1]
+    scales = [source.new_empty(count, dtype=torch.float32) for count in (rows, columns)]
+    ways = 2 if "double" in func.name() else 1
+    quantized = [source.new_empty(source.shape, dtype=torch.int8) for _ in range(ways)]
+    outliers = source.new_empty(0, dtype=torch.int64) if given["threshold"] else None
+    return *quantized, *scales[:ways], outliers
+
+
 @_corrects("_grouped_mm")
 def _grouped_product(func: Any, given: dict[str, Any]) -> Tensor:
     """The meta kernel takes only 16 bits. Each row of the result is padded to 16 bytes."""

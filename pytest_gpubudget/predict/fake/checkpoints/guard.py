@@ -55,8 +55,7 @@ class Guard:
 
     def for_loading(self, file: Any) -> Any:
         """What this test has last saved there."""
-        path = _path_of(file) or _path_of(getattr(file, "name", None))
-        return self._diverted.get(path, file) if path else file
+        return self._diverted.get(_path_of(file) or "", file)
 
     def _is_on(self) -> bool:
         return self._is_watching and Storages.current is not None

@@ -43,7 +43,9 @@ def stand_ins(guard: Guard) -> Iterator[Pair]:
         if Storages.current is not None and framework in ("pt", "torch", "pytorch"):
             filename = os.fspath(guard.for_loading(filename))
             if stubs.is_stub(filename):
-                return _Opened(*torch.load(filename, "cpu", weights_only=True), device)
+                with open(filename, "rb") as file:  # Given the name, torch would come back here.
+                    tensors, metadata = torch.load(file, "cpu", weights_only=True)
+                return _Opened(tensors, metadata, device)
             if (header := _header_of(filename)) is not None:
                 return _RealFile(filename, *header, Storages.current, device)
         return real_open(filename, framework, device, **kwargs)

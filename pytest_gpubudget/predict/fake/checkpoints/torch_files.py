@@ -4,7 +4,7 @@ import inspect
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
@@ -64,9 +64,13 @@ def stand_ins(guard: Guard) -> Iterator[Pair]:
     def load_without_data(f: Any, *args: Any, **kwargs: Any) -> Any:
         if Storages.current is None:
             return load(f, *args, **kwargs)
-        with torch.serialization.safe_globals([Unknown]):
+        name = getattr(f, "name", None) if hasattr(f, "read") else f
+        with ExitStack() as stack:
+            stack.enter_context(torch.serialization.safe_globals([Unknown]))
+            if (saved := guard.for_loading(name)) is not name:
+                f = saved if name is f else stack.enter_context(open(saved, "rb"))
             # A mapping of the file would count against `ulimit -d`.
-            return load(guard.for_loading(f), *args, **kwargs | {"mmap": False})
+            return load(f, *args, **kwargs | {"mmap": False})
 
     yield save, save_without_data
     yield load, load_without_data
