@@ -1,0 +1,87 @@
+"""A kernel's time on a card: about the longer of its arithmetic and its memory traffic."""
+
+from dataclasses import dataclass
+
+from pytest_gpubudget.model.cards import Card, Speeds
+from pytest_gpubudget.model.gpu_time import Reason
+from pytest_gpubudget.predict.time.kernel import Kernel, Precision
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What real kernels reach. benchmarks/gpu_times.py fits them to published step times."""
+
+    #: Shares of the data sheet's TFLOPS. A GeForce's tensor cores are held to half their rate,
+    #: which is easy to reach; cards with 128 float32 lanes a multiprocessor cannot feed them all.
+    tensor_cores: float = 0.65
+    halved_tensor_cores: float = 1.0
+    fp32: float = 0.9
+    doubled_fp32: float = 0.7
+    #: Further shares: under a low power limit, and in fused attention.
+    throttled: float = 0.55
+    fused: float = 0.6
+    #: What a tile of half the width costs more, and the share that unaligned matrices reach.
+    narrow: float = 0.2
+    unaligned: float = 0.3
+    #: Shares of the bandwidth: in one stream, and row by row.
+    stream: float = 0.88
+    rows: float = 0.5
+    throttled_memory: float = 0.85
+    #: The float32 operations that it costs to find one element of strided tensors.
+    addressing: float = 170
+    #: The host's microseconds for an operator, with the Python and the views around it.
+    launch_us: float = 37
+
+
+FITTED = Constants()
+#: Assumed, as no published step shows it: what any kernel takes to start and to end.
+KERNEL_S = 2.5e-6
+#: How a kernel's two limits combine: 1 would be their sum, and infinity their maximum.
+_OVERLAP = 3
+
+
+def seconds(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> float:
+    moving_s, computing_s = limits(kernel, card, speeds, constants)
+    longer_s = (moving_s**_OVERLAP + computing_s**_OVERLAP) ** (1 / _OVERLAP)
+    return float(kernel.repeats * (KERNEL_S + longer_s))
+
+
+def limits(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> tuple[float, float]:
+    """The time of its memory traffic alone, and that of its arithmetic."""
+    share = constants.rows if kernel.kind == "rows" else constants.stream
+    # What the kernel before has left in the level 2 cache comes about twice as fast.
+    # Of much more than the cache holds, it has left next to nothing.
+    cached_bytes = min(kernel.size_bytes, card.cache_bytes**2 / max(1, kernel.size_bytes))
+    size_bytes = kernel.size_bytes - cached_bytes / 2
+    share *= constants.throttled_memory if speeds.is_throttled else 1
+    moving_s = size_bytes / (card.gb_per_s * 1e9 * share)
+    flops = kernel.flops + kernel.elements * constants.addressing
+    if kernel.kind == "product":
+        flops *= 1 + constants.narrow * (128 / kernel.width - 1)
+        flops /= 1 if kernel.is_aligned else constants.unaligned
+    elif kernel.kind == "fused":
+        flops /= constants.fused
+    # The last wave of tiles leaves half of the card idle. With few tiles, smaller ones are used.
+    flops *= 1 + min(3, card.multiprocessors / 2 / max(kernel.tiles, 1e-9))
+    return moving_s, flops / _flops_per_s(kernel.precision, card, speeds, constants)
+
+
+def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Constants) -> float:
+    on_tensor_cores = speeds.tf32 if precision == "tf32" else speeds.fp16
+    if precision == "fp64":
+        is_for_science = card.capability in ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
+        tflops = speeds.fp32 * constants.fp32 / (2 if is_for_science else 64)
+    elif precision == "fp32" or on_tensor_cores is None:
+        is_doubled = card.capability >= (8, 6)
+        tflops = speeds.fp32 * (constants.doubled_fp32 if is_doubled else constants.fp32)
+    else:
+        is_halved = (speeds.fp16 or 0) < 3 * speeds.fp32
+        share = constants.halved_tensor_cores if is_halved else constants.tensor_cores
+        tflops = on_tensor_cores * share * (2 if precision == "byte" else 1)
+    return 1e12 * tflops * (constants.throttled if speeds.is_throttled else 1)
+
+
+def reason_for(kernel: Kernel) -> Reason:
+    if kernel.kind in ("product", "fused"):
+        return "plain_cores" if kernel.precision in ("fp32", "fp64") else "tensor_cores"
+    return "transposes" if kernel.kind == "transpose" else "memory"
