@@ -157,7 +157,7 @@ def _events() -> Iterator[tuple[Any, str, Any]]:
 
 def _loading() -> Iterator[tuple[Any, str, Any]]:
     """Where a `map_location` function leaves a storage to torch, as Lightning's does."""
-    restore = torch.serialization.default_restore_location
+    restore: Any = torch.serialization.default_restore_location
 
     def restore_on_the_card(storage: Any, location: str) -> Any:
         if Redirector.current is None or not location.startswith("cuda"):

@@ -44,7 +44,7 @@ def _fill(
 ) -> Tensor | None:
     name = func.overloadpacket.__name__
     if (factory := name.removeprefix("new_").removesuffix("_like")) in _FILLS:
-        value = by_name(func, args, kwargs).get("fill_value", _FILLS[factory])
+        value: Any = by_name(func, args, kwargs).get("fill_value", _FILLS[factory])
         return torch.full((), value, dtype=dtype, device="cpu")
     is_kept = torch.Tag.pointwise in func.tags or name in _KEEPING or func.name() in _OF_ALL
     if not is_kept or torch.Tag.nondeterministic_seeded in func.tags or tensors_in(kwargs.values()):

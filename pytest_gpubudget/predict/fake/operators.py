@@ -41,7 +41,8 @@ class Operators:
         if _only_describes(func, name) or (device is not None and device.type != "cpu"):
             return func(*args, **kwargs)
         inputs = tensors_in((*args, *kwargs.values()))
-        if any(tensor.is_meta for tensor in inputs):
+        # `to_empty` makes a model that was built on the meta device like this, on the CPU.
+        if any(tensor.is_meta for tensor in inputs) and (device is None or name == "_to_copy"):
             return func(*args, **kwargs)
         doubt = Doubt.NONE if name in constants.LIKE else self._doubt_of(inputs)
         if doubt is Doubt.NONE:

@@ -146,7 +146,7 @@ class Guard:
         real(path, *args, **kwargs)
         self._made.update(filter(None, [_path_of(path, kwargs.get("dir_fd"))]))
 
-    def _standing_in(self, method: Callable[..., Any], real: Callable[..., Any]) -> Any:
+    def _standing_in(self, method: Any, real: Callable[..., Any]) -> Any:
         @wraps(real)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             return (partial(method, real) if self._is_on() else real)(*args, **kwargs)

@@ -69,8 +69,8 @@ def stand_ins(guard: Guard) -> Iterator[Pair]:
             stack.enter_context(torch.serialization.safe_globals([Unknown]))
             if (saved := guard.for_loading(name)) is not name:
                 f = saved if name is f else stack.enter_context(open(saved, "rb"))
-            # A mapping of the file would count against `ulimit -d`.
-            return load(f, *args, **kwargs | {"mmap": False})
+            kwargs["mmap"] = False  # A mapping of the file would count against `ulimit -d`.
+            return load(f, *args, **kwargs)
 
     yield save, save_without_data
     yield load, load_without_data

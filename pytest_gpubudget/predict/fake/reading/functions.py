@@ -103,9 +103,9 @@ class _Call:
         return held if self._goes_by_assumption() else Unknown()
 
     def whole_number(self) -> Any:
-        if self._doubt is Doubt.ASSUMED and _may_assume():
-            return self._run()
-        readers.refuse("reading a number")
+        if self._doubt is not Doubt.ASSUMED or not _may_assume():
+            readers.refuse("reading a number")
+        return self._run()
 
     def plain_float(self) -> float:
         self._run()
@@ -168,7 +168,7 @@ def read_by_operator(storages: Storages, func: Any, args: Any, kwargs: dict[str,
     return tensors[0].is_set_to(tensors[1]) or branches.decide(func.name(), False)
 
 
-_FINITE = {
+_FINITE: dict[Any, bool] = {
     **dict.fromkeys((torch.isnan, torch.isinf, Tensor.isnan, Tensor.isinf), False),
     **dict.fromkeys((torch.isposinf, Tensor.isposinf), False),
     **dict.fromkeys((torch.isfinite, Tensor.isfinite), True),

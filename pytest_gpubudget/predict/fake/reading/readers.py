@@ -9,7 +9,6 @@ from types import FrameType
 from typing import NamedTuple, NoReturn
 
 from pytest_gpubudget.model.errors import CannotPredict
-from pytest_gpubudget.predict.device.redirector import Redirector
 from pytest_gpubudget.tracking import frames
 
 __tracebackhide__ = True
@@ -79,5 +78,7 @@ def refuse(what: str, line: str | None = None) -> NoReturn:
 
 def name(assumption: str) -> None:
     """Has the prediction say that it rests on this."""
+    from pytest_gpubudget.predict.device.redirector import Redirector  # It imports this package.
+
     if Redirector.current is not None:
         Redirector.current.residence.doubt(assumption)
