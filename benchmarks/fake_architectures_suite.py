@@ -47,7 +47,7 @@ RESIZED = ("vit_", "swin_", "maxvit_", "gmlp_")
 
 def from_transformers(kind, name, device):
     usual = transformers.AutoConfig.for_model(name)
-    has = {*vars(usual), *usual.attribute_map}
+    has = {*vars(usual), *usual.attribute_map, "decoder_start_token_id"}
     config = transformers.AutoConfig.for_model(name, **{k: v for k, v in SIZES.items() if k in has})
     model = getattr(transformers, kind).from_config(config)
     if kind == "AutoModel":

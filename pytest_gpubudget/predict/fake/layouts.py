@@ -17,6 +17,7 @@ __tracebackhide__ = True
 #: Takes the operator and its arguments by name, on the meta device, and gives its result there.
 Correction = Callable[[Any, dict[str, Any]], Any]
 _CORRECTIONS: dict[str, Correction] = {}
+_PADDINGS = ("reflection", "replication")
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -24,6 +25,10 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if correction := _CORRECTIONS.get(func.name().removeprefix("aten::")):
         return correction(func, by_name(func, args, kwargs))
     return func(*args, **kwargs)
+
+
+def is_corrected(func: Any) -> bool:
+    return func.name().removeprefix("aten::") in _CORRECTIONS
 
 
 def _corrects(*names: str) -> Callable[[Correction], Correction]:
@@ -54,6 +59,33 @@ def _convolution_backward(func: Any, given: dict[str, Any]) -> Any:
     *images, bias = func(*given.values())
     layout = _convolutions_layout(given)
     return *(None if image is None else _laid_out(image, layout) for image in images), bias
+
+
+@_corrects(
+    *("channel_shuffle", "pixel_shuffle", "pixel_unshuffle"),
+    *(f"{kind}_pad{n}d{way}" for kind in _PADDINGS for n in (2, 3) for way in ("", "_backward")),
+)
+def _like_its_image(func: Any, given: dict[str, Any]) -> Tensor:
+    return _laid_out(func(*given.values()), suggest_memory_format(given["self"]))
+
+
+@_corrects("native_layer_norm_backward")
+def _layer_norm_backward(func: Any, given: dict[str, Any]) -> Any:
+    return tuple(_contiguous(each) for each in func(*given.values()))
+
+
+@_corrects(
+    *("glu_backward", "fractional_max_pool3d_backward"),
+    *("multi_margin_loss_backward", "multilabel_margin_loss_backward"),
+    *("_ctc_loss_backward", "_ctc_loss_backward.Tensor"),
+)
+def _gradient(func: Any, given: dict[str, Any]) -> Any:
+    """Its input comes after the gradient from above. Most of these have no meta kernel."""
+    return _contiguous(list(given.values())[1])
+
+
+def _contiguous(result: Tensor | None) -> Tensor | None:
+    return None if result is None else _laid_out(result, torch.contiguous_format)
 
 
 @_corrects("bitsandbytes::int8_vectorwise_quant", "bitsandbytes::int8_double_quant")

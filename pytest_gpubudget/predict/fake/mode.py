@@ -12,6 +12,7 @@ from torch import Tensor
 from pytest_gpubudget.predict.fake import checkpoints, compiling, libraries, storages
 from pytest_gpubudget.predict.fake.operators import Operators
 from pytest_gpubudget.predict.fake.reading import functions, unknown
+from pytest_gpubudget.predict.fake.rebinding import rebound
 from pytest_gpubudget.predict.fake.storages import Storages
 from pytest_gpubudget.system.patching import in_new_threads, patched
 from pytest_gpubudget.tracking import internals
@@ -38,14 +39,15 @@ class NoData(TorchDispatchMode):
     def active(self) -> Iterator[None]:
         with (
             compiling.eagerly(),
-            checkpoints.without_data(self._files),
+            checkpoints.without_data(self._files) as for_files,
+            unknown.in_math() as for_math,
+            rebound([*for_files, *for_math]),
             libraries.adapted(),
             # It draws again until every value is within bounds.
             internals.replaced("no_grad_trunc_normal_", lambda t, *_, **__: _drawn(t)),
             internals.replaced("validate_args", False),
             _making_current(self),
             storages.resizable(),
-            unknown.in_math(),
             functions.answering(),
             in_new_threads(self._in_this_thread),
             self,

@@ -78,6 +78,9 @@ class Operators:
 
         if name == "index":
             args = (args[0], selections.positions(self._storages, args[1]))
+        if func.name() == "aten::_ctc_loss.Tensor" and not self._doubt_of(args[2:4]):
+            func = func.overloadpacket.default  # Its lengths decide the size of its table.
+            args = (*args[:2], *(lengths.tolist() for lengths in args[2:4]), *args[4:])
         try:
             shapes = self._shapes.of(func, args, kwargs)
         except Exception as error:

@@ -1,7 +1,7 @@
 """The sizes, strides and dtypes that an operator's results would have with data.
 
 torch's meta kernels know the sizes. They know no device, so some differ from the real kernel in
-strides or in what they accept. `layouts` corrects those.
+strides or in what they accept. `layouts` and `miniatures` correct those.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_gpubudget.predict.fake import layouts
+from pytest_gpubudget.predict.fake import layouts, miniatures
 from pytest_gpubudget.predict.fake.storages import Shape
-from pytest_gpubudget.tracking.operators import by_name
+from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.operators import by_name, tensors_in
 
 __tracebackhide__ = True
 
@@ -37,8 +38,22 @@ class Shapes:
             if "device" in by_name(func, (), {}):
                 meta["device"] = "meta"
             result = layouts.run(func, mapped(args, Tensor, _on_meta), meta)
-            self._known[key] = mapped(result, Tensor, Shape.of)
+            self._known[key] = _checked(func, args, kwargs, mapped(result, Tensor, Shape.of))
         return self._known[key]
+
+
+def _checked(func: Any, args: Any, kwargs: dict[str, Any], shapes: Any) -> Any:
+    """With the real kernel's layouts, where it can be asked."""
+    inputs = tensors_in((*args, *kwargs.values()))
+    if layouts.is_corrected(func) or not miniatures.can_tell(func, inputs):
+        return shapes
+    with internals.DisableTorchDispatch():
+        small = {name: mapped(value, Tensor, miniatures.of) for name, value in kwargs.items()}
+        try:
+            results = func(*mapped(args, Tensor, miniatures.of), **small)
+        except (RuntimeError, IndexError, ValueError):  # It needs other sizes or values, or a GPU.
+            return shapes
+    return miniatures.laid_out_as(shapes, results)
 
 
 def mapped(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

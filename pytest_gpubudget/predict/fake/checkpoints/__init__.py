@@ -5,13 +5,14 @@ from contextlib import contextmanager
 
 from pytest_gpubudget.predict.fake.checkpoints import safetensors_files, torch_files
 from pytest_gpubudget.predict.fake.checkpoints.guard import Guard
-from pytest_gpubudget.predict.fake.rebinding import rebound
+from pytest_gpubudget.predict.fake.rebinding import Pair
 
 __all__ = ["Guard", "without_data"]
 
 
 @contextmanager
-def without_data(guard: Guard) -> Iterator[None]:
+def without_data(guard: Guard) -> Iterator[list[Pair]]:
+    """Gives the stand-ins for the functions that save and load."""
     stand_ins = [*torch_files.stand_ins(guard), *safetensors_files.stand_ins(guard)]
-    with guard.watching(), rebound(stand_ins), torch_files.reading_shapes():
-        yield
+    with guard.watching(), torch_files.reading_shapes():
+        yield stand_ins

@@ -2,7 +2,7 @@
 
 The choice is made from the caller's bytecode. A branch that only raises or warns is avoided.
 Otherwise the one that does more is taken: a shortcut, an early return and a `break` all do less,
-and need less memory.
+and need less memory. So does one that only counts, as towards stopping early.
 """
 
 import dis
@@ -116,6 +116,13 @@ class _Flow:
             return -2
         own = [self.steps[index] for index in branch - other]
         names = [str(step.argval) for step in own if step.opname.startswith("LOAD_")]
-        work = sum(step.opname.startswith(_WORK) for step in own)
+        counts = sum(map(self._counts, branch - other))
+        work = 2 * (sum(step.opname.startswith(_WORK) for step in own) - counts) + (not counts)
         stores = any(step.opname.startswith(("STORE_", "RETURN_")) for step in own)
         return -1 if not stores and any(name.startswith(_COMPLAINTS) for name in names) else work
+
+    def _counts(self, index: int) -> bool:
+        """Whether it is a `+= 1`."""
+        before, step = self.steps[index - 1], self.steps[index]
+        adds = step.opname == "INPLACE_ADD" or (step.opname, step.argrepr) == ("BINARY_OP", "+=")
+        return adds and before.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and before.argval == 1

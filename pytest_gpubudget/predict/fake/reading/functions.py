@@ -130,6 +130,11 @@ class _Call:
             return array
         return arrays.of(array.shape or (1,), array.dtype).reshape(array.shape)
 
+    def exported(self) -> Any:
+        if readers.find().is_users:
+            readers.refuse("DLPack")
+        return self._run()
+
     def formatted(self) -> str:
         return format(Unknown(), self._args[1]) if not self._tensor.dim() else self.described()
 
@@ -179,6 +184,7 @@ _ANSWERS: dict[Any, Callable[[_Call], Any]] = {
     **dict.fromkeys((Tensor.__int__, Tensor.__index__), _Call.whole_number),
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), _Call.as_array),
     Tensor.__bool__: _Call.condition,
+    Tensor.__dlpack__: _Call.exported,
     Tensor.__float__: _Call.plain_float,
     Tensor.__format__: _Call.formatted,
     Tensor.__repr__: _Call.described,

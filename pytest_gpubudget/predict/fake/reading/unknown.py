@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import math
 import struct
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 from pytest_gpubudget.predict.fake.reading import branches, escapes, readers
-from pytest_gpubudget.system.patching import added
+from pytest_gpubudget.predict.fake.rebinding import Pair
 from pytest_gpubudget.tracking import internals
 
 __tracebackhide__ = True
@@ -21,10 +23,10 @@ _NAN: float = struct.unpack(">d", _NAN_BITS)[0]
 
 
 class Unknown(float):
-    """What `.item()` gives. It prints as `nan`, and passes a check for NaN."""
+    """What `.item()` gives. It passes a check for NaN, but that is what C code finds in it."""
 
     def __new__(cls, *_: object) -> Unknown:
-        return super().__new__(cls, 1.0)
+        return super().__new__(cls, _NAN)
 
     def __format__(self, specification: str) -> str:
         return format(_NAN, specification.replace("d", "f"))
@@ -44,6 +46,12 @@ class Unknown(float):
         """As numpy's scalars have."""
         return self
 
+    def as_integer_ratio(self) -> tuple[int, int]:
+        """`statistics` computes with these, and gives its result this type again."""
+        return 1, 1
+
+    real = property(item)
+    conjugate = item
     __hash__ = float.__hash__
 
 
@@ -64,9 +72,13 @@ def _still_unknown(self: Unknown, other: object = 0) -> Any:
 
 def _comparing(name: str) -> Callable[..., Any]:
     def compare(self: Unknown, *others: Any) -> Any:
-        if (guess := getattr(float, name)(self, *others)) is NotImplemented:
+        is_itself = bool(others) and others[0] is self and name in _EQUALITIES
+        if is_itself and sys._getframe(1).f_code.co_filename == json.encoder.__file__:
+            return name == "__ne__"  # So that it writes NaN, which it can read again.
+        plain = [1.0 if is_unknown(other) else other for other in others]
+        if (guess := getattr(float, name)(1.0, *plain)) is NotImplemented:
             return guess
-        if others and (math.isinf(others[0]) or (others[0] is self and name in _EQUALITIES)):
+        if is_itself or (others and abs(plain[0]) == math.inf):
             return guess  # It is so for any finite number.
         return branches.decide("a decision on .item()", guess)
 
@@ -108,18 +120,28 @@ def _or_else(function: Callable[..., Any], answer: Callable[[], Any]) -> Callabl
     return answering
 
 
+def _adding(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def add(numbers: Iterable[Any]) -> Any:
+        numbers = list(numbers)
+        return Unknown() if any(map(is_unknown, numbers)) else function(numbers)
+
+    return add
+
+
 @contextmanager
-def in_math() -> Iterator[None]:
-    """`math` reads a float's bits without asking it, as for a perplexity."""
-    answers: dict[str, Callable[[], Any]] = {
-        **dict.fromkeys(("exp", "log", "log2", "log10", "sqrt", "pow", "fabs"), Unknown),
-        **dict.fromkeys(("isnan", "isinf"), lambda: False),
-        "isfinite": lambda: True,
-        "isclose": lambda: branches.decide("a decision on .item()", False),
+def in_math() -> Iterator[list[Pair]]:
+    """Stand-ins for `math`, which reads a float's bits without asking it, as for a perplexity."""
+    answers: dict[Any, Callable[[], Any]] = {
+        **dict.fromkeys((math.exp, math.log, math.log2, math.log10), Unknown),
+        **dict.fromkeys((math.sqrt, math.pow, math.fabs), Unknown),
+        **dict.fromkeys((math.isnan, math.isinf), lambda: False),
+        math.isfinite: lambda: True,
+        math.isclose: lambda: branches.decide("a decision on .item()", False),
     }
+    pairs: list[Pair] = [(real, _or_else(real, answer)) for real, answer in answers.items()]
+    pairs.append((math.fsum, _adding(math.fsum)))
     with ExitStack() as stack:
-        for name, answer in answers.items():
-            stand_in = _or_else(getattr(math, name), answer)
-            stack.enter_context(internals.known_to_torchscript(stand_in, getattr(math, name)))
-            stack.enter_context(added(math, name, stand_in))
-        yield
+        for real, stand_in in pairs:
+            stack.enter_context(internals.known_to_torchscript(stand_in, real))
+        yield pairs
