@@ -136,7 +136,9 @@ BUILDERS = {
     **{
         f"timm/{name}": partial(from_timm, name, layout)
         for index, name in enumerate(TIMM.split())
-        for layout in [torch.contiguous_format if index % 3 == 2 else torch.channels_last]
+        # With channels last, RepVGG's backward pass corrupts the heap in torch's own CPU kernel.
+        for is_plain in [index % 3 == 2 or name.startswith("repvgg")]
+        for layout in [torch.contiguous_format if is_plain else torch.channels_last]
     },
     **{f"diffusers/{name}": partial(from_diffusers, name) for name in DIFFUSERS.split()},
 }

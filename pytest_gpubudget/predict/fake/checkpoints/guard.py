@@ -10,6 +10,7 @@ import errno
 import io
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -192,12 +193,20 @@ class Guard:
         self._scratch, self._diverted, self._spared = None, {}, set()
 
     def _would_mislead(self, path: str) -> bool:
-        """A stub or its index among real shards, or a folder of stubs among real checkpoints."""
+        """A stub or its index among real shards, or a folder of stubs in a series of real ones."""
         parent = os.path.dirname(path)
         if not os.path.isdir(path):
             return (stubs.is_stub(path) or path.endswith(".index.json")) and self._has_real(parent)
-        has_a_stub = any(map(stubs.is_stub, _inside(path)))
-        return has_a_stub and any(map(self._has_real, [parent, *_inside(parent)]))
+        series = _series_of(path)
+        if series == os.path.basename(path) or not any(map(stubs.is_stub, _inside(path))):
+            return False
+        others = [other for other in _inside(parent) if _series_of(other) == series]
+        return any(map(self._has_real, others))
+
+
+def _series_of(path: str) -> str:
+    """`checkpoint-500` and `checkpoint-3` are of one."""
+    return re.sub(r"\d+", "#", os.path.basename(path))
 
 
 def _inside(folder: str) -> list[str]:
