@@ -7,7 +7,7 @@ back end's sees them without a dispatch mode, and neither waits for them nor reo
 import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from pytest_gpubudget.stats.sampling import warmup_steps
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals, nodes
-from pytest_gpubudget.tracking.collectives import OPERATORS, collective_of, group_of
+from pytest_gpubudget.tracking.collectives import OPERATORS, Collective, collective_of, group_of
 from pytest_gpubudget.tracking.operators import by_name
 
 _WAIT = "wait"
@@ -44,10 +44,14 @@ class _Call:
     #: Stamps; `ended` is None while it is in flight.
     began: Any
     ended: Any = None
+    #: By all ranks together, where this one stands for them.
+    bytes_sent_by_all: float = 0
 
 
 class Collectives:
     """Sees and times every collective of this rank."""
+
+    is_timed = True
 
     def __init__(self, device: torch.device) -> None:
         #: Each gets the calls of its current step.
@@ -88,8 +92,11 @@ class Collectives:
         later.synchronize()
         return float(earlier.elapsed_time(later)) / 1e3
 
+    def watching(self) -> AbstractContextManager[None]:
+        return self._with_kernels()
+
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def _with_kernels(self) -> Iterator[None]:
         library = torch.library.Library("c10d", "IMPL")
 
         def timed_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -144,6 +151,24 @@ class Collectives:
         return result
 
 
+class UntimedCollectives(Collectives):
+    """Those of a rank that stands for all, which send nothing. The fake world tells of each."""
+
+    is_timed = False
+
+    def __init__(self, world_size: int) -> None:
+        super().__init__(torch.device("cpu"))
+        self._world_size = world_size
+
+    def watching(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def see(self, found: Collective) -> None:
+        now, by_all = self.stamp(), found.mean_bytes_sent * self._world_size
+        for reader in self.readers:
+            reader.append(_Call(found.kind, found.bytes_sent, now, now, by_all))
+
+
 def _is_nccl(group: Any, device: torch.device) -> bool:
     """A group that was started without naming a back end calls its own "undefined"."""
     with suppress(RuntimeError):
@@ -163,6 +188,7 @@ class _Step(NamedTuple):
     wall_s: float
     seconds: float
     bytes_sent: float
+    bytes_sent_by_all: float
     calls: Counter[str]
 
 
@@ -197,7 +223,9 @@ class StepCollectives:
         spans = [(call.kind, offset(call.began), offset(call.ended)) for call in calls]
         seconds = covered((start, end) for _, start, end in spans)
         kinds = Counter(call.kind for call in calls if call.kind != _WAIT)
-        self._steps.append(_Step(wall_s, seconds, sum(c.bytes_sent for c in calls), kinds))
+        sent = sum(call.bytes_sent for call in calls)
+        by_all = sum(call.bytes_sent_by_all for call in calls)
+        self._steps.append(_Step(wall_s, seconds, sent, by_all, kinds))
         return spans
 
     def discard(self) -> None:
@@ -210,12 +238,16 @@ class StepCollectives:
         steps = (list(self._steps)[1:] or list(self._steps))[-timed_steps:]
         if not steps:
             return None
-        steps = steps[warmup_steps([step.wall_s for step in steps]) :]
+        if is_timed := self._collectives.is_timed:
+            steps = steps[warmup_steps([step.wall_s for step in steps]) :]
         calls = sum((step.calls for step in steps), Counter[str]())
+        seconds, wall_s = sum(step.seconds for step in steps), sum(step.wall_s for step in steps)
+        by_all = round(statistics.fmean(step.bytes_sent_by_all for step in steps))
         return Communication(
-            seconds=statistics.fmean(step.seconds for step in steps),
-            share=sum(step.seconds for step in steps) / sum(step.wall_s for step in steps),
-            step_s=statistics.fmean(step.wall_s for step in steps),
+            seconds=seconds / len(steps) if is_timed else None,
+            share=seconds / wall_s if is_timed else None,
+            step_s=wall_s / len(steps) if is_timed else None,
             bytes_sent=round(statistics.fmean(step.bytes_sent for step in steps)),
             calls={kind: round(count / len(steps), 2) for kind, count in sorted(calls.items())},
+            bytes_sent_by_all=None if is_timed else by_all,
         )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pytest_gpubudget.model.details import Distributed, Rank
+from pytest_gpubudget.model.details import Communication, Distributed, Rank
 from pytest_gpubudget.model.measurement import COUNTERS, Count, Measurement, Metric, Run, Work
 
 #: A straggler's own part of a step exceeds the others' by this share of the step.
@@ -31,6 +31,18 @@ def merge(parts: Sequence[Part], metric: Metric) -> list[Measurement]:
     return [_merged(pairs, len(parts), metric) for pairs in by_name.values()]
 
 
+def standing_for_all(measurement: Measurement, size: int, metric: Metric) -> Measurement:
+    """From rank 0 alone, where the others are taken to do as it does."""
+    merged = _merged([(Part(0, "cpu", [measurement]), measurement)], size, metric)
+    assert merged.distributed is not None
+    talk = measurement.communication
+    return replace(
+        merged,
+        items=measurement.items and measurement.items * size,
+        distributed=replace(merged.distributed, bytes_sent=talk and talk.bytes_sent_by_all),
+    )
+
+
 def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric) -> Measurement:
     everyone = [measurement for _, measurement in pairs]
     part, worst = max(pairs, key=lambda pair: pair[1].memory.severity(metric))
@@ -38,7 +50,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
     straggler = _straggler(ranks)
     slowest = max(everyone, key=lambda each: each.run.cost_s if each.run else 0)
     # The other ranks' profiles would only show that they wait for the one that works longest.
-    busiest = max(everyone, key=_own_s)
+    busiest = max(everyone, key=lambda each: _own_s(each.communication))
     leaks = [each.leak for each in everyone if each.leak]
     growth = [each.host.growth_bytes for each in everyone if each.host.growth_bytes is not None]
     gpus: Counter[str] = Counter()
@@ -46,7 +58,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
         if measurement.memory.source == "measured":
             gpus[rank.device] += rank.peak_allocated_bytes or 0
     talks = [rank.communication for rank in ranks if rank.communication]
-    share = statistics.fmean(talk.share for talk in talks) if talks else None
+    share = _mean([talk.share for talk in talks])
     return replace(
         slowest,
         memory=replace(worst.memory, worst=f"rank {part.rank} of {size}"),
@@ -73,7 +85,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
             ranks=ranks,
             worst_rank=part.rank,
             gpus=dict(gpus),
-            collective_s=statistics.fmean(talk.seconds for talk in talks) if talks else None,
+            collective_s=_mean([talk.seconds for talk in talks]),
             collective_share=share,
             bytes_sent=sum(talk.bytes_sent for talk in talks) if talks else None,
             straggler=straggler,
@@ -97,19 +109,24 @@ def _rank(part: Part, measurement: Measurement) -> Rank:
     )
 
 
-def _own_s(measurement: Measurement) -> float:
-    talk = measurement.communication
-    return talk.step_s - talk.seconds if talk else 0.0
+def _mean(figures: Sequence[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _own_s(talk: Communication | None) -> float:
+    """The part of a step outside collectives."""
+    return (talk.step_s or 0.0) - (talk.seconds or 0.0) if talk else 0.0
 
 
 def _straggler(ranks: Sequence[Rank]) -> int | None:
     talks = {rank.rank: rank.communication for rank in ranks if rank.communication}
     if len(talks) < 2 or not any(talk.calls for talk in talks.values()):
         return None
-    own_s = {rank: talk.step_s - talk.seconds for rank, talk in talks.items()}
+    own_s = {rank: _own_s(talk) for rank, talk in talks.items()}
     last = max(own_s, key=own_s.__getitem__)
     usual_s = statistics.median(seconds for rank, seconds in own_s.items() if rank != last)
-    return last if own_s[last] - usual_s >= _STRAGGLING * talks[last].step_s else None
+    return last if own_s[last] - usual_s >= _STRAGGLING * (talks[last].step_s or 0.0) else None
 
 
 def _with_all_doubts(run: Run, runs: Sequence[Run]) -> Run:

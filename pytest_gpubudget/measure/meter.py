@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from pytest_gpubudget.devices import reference
-from pytest_gpubudget.devices.backend import Backend
+from pytest_gpubudget.devices.backend import Backend, maker_of
 from pytest_gpubudget.devices.tracked import TrackedBackend
 from pytest_gpubudget.measure.children import Children
 from pytest_gpubudget.measure.collectives import Collectives
@@ -54,6 +54,7 @@ class Meter:
         turns: Turns | None = None,
         progress: Callable[[str], None] | None = None,
         manners: Mapping[str, Manner] | None = None,
+        collectives: Collectives | None = None,
     ) -> None:
         self.backend = backend
         self.settings = settings or Settings()
@@ -70,7 +71,7 @@ class Meter:
         self._manners = manners or {}
         self._is_former = any(manner.is_former for manner in self._manners.values())
         self.is_rank = roles.root_pid() is not None
-        self._collectives = Collectives(backend.device) if self.is_rank and tracks else None
+        self._collectives = Collectives(backend.device) if self.is_rank and tracks else collectives
         if self._collectives is not None and isinstance(backend, TrackedBackend):
             backend.before_allocating = self._collectives.settle
         self._host: HostMemory | None = None
@@ -180,6 +181,18 @@ class Meter:
             "manners": renamed(self._manners),
         }
 
+    def on_a_fake_rank(
+        self, name: str, collectives: Collectives, holdings: Callable[[], Sequence[FixtureTensors]]
+    ) -> "Meter":
+        """A meter like this one, with a device of its own, for a rank in this process."""
+        return Meter(
+            maker_of(self.backend)(self.backend.device),
+            holdings=holdings,
+            progress=self._progress,
+            collectives=collectives,
+            **self.for_a_rank(name),
+        )
+
     def adopt(self, measurement: Measurement) -> Measurement:
         """Adds a measurement that has ended."""
         if known := self.known.get(measurement.name):
@@ -220,6 +233,10 @@ class Meter:
             recording.settle()
             self.turns.wait()
         recording.begin_step()
+
+    @property
+    def is_active(self) -> bool:
+        return self._is_active
 
     @property
     def has_compiled(self) -> bool:

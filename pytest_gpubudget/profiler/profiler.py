@@ -1,9 +1,10 @@
 """The object behind the `profiler` fixture. It works in a plain script too."""
 
+import copy
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -265,6 +266,8 @@ class Profiler:
         `fn` may take `rank`, `world_size`, `device` and `profiler`, and then `args`. It is measured
         as a test is, and a step that it returns is repeated as by `profiler(step)`. `items` is
         samples a step on one rank. After `timeout` seconds the ranks count as hung.
+
+        With `fake=True` no process is started: rank 0 runs here, and stands for all.
         """
         __tracebackhide__ = True
         check_count("steps", steps, least=1)
@@ -285,6 +288,22 @@ class Profiler:
             own._measurement = self._meter.adopt(replace(found, name=own.name))
             result._measurement = result._measurement or own._measurement
         return result
+
+    def _with_meter(self, meter: Meter | None) -> "Profiler":
+        """One like this, for a rank in this process, that has measured nothing yet."""
+        twin = copy.copy(self)
+        twin._meter, twin._spawner = meter, Spawner(is_on_a_rank=True)
+        twin.results, twin.extra_info, twin.comparisons, twin._sections = {}, {}, [], []
+        return twin
+
+    def _run_as_a_rank(self, call: Callable[[], Any], repeats: Mapping[str, Any]) -> object:
+        """Measures `call` as a test is, and repeats a step that it returns."""
+        __tracebackhide__ = True
+        with self._meter.whole_test() if self._meter else nullcontext():
+            returned = call()
+            if callable(returned) and not isinstance(returned, torch.nn.Module):
+                returned = self(returned, **repeats) and None
+        return returned
 
     @contextmanager
     def _recording(

@@ -25,19 +25,28 @@ def table(measurement: Json) -> tuple[tuple[str, ...], list[list[str]]]:
 
 def _row(rank: Json) -> list[str]:
     talk = rank["communication"]
+    is_timed = talk and talk["seconds"] is not None
     return [
         *(str(rank["rank"]), rank["device"], size_or_dash(rank["peak_allocated_bytes"])),
         "-" if rank["step_s"] is None else format_duration(rank["step_s"]),
-        f"{format_duration(talk['seconds'])} ({talk['share']:.0%})" if talk else "-",
+        f"{format_duration(talk['seconds'])} ({talk['share']:.0%})" if is_timed else "-",
         size_or_dash(talk and talk["bytes_sent"]),
     ]
+
+
+def _bytes_sent_by_all(rank: Json) -> int | None:
+    sent: int | None = (rank["communication"] or {}).get("bytes_sent_by_all")
+    return sent
 
 
 def sentences(measurement: Json) -> Iterator[str]:
     if not (found := measurement["distributed"]):
         return
     parts = [counted(found["world_size"], "rank")]
-    if found["world_size"] > 1:
+    if stands_for_all := any(_bytes_sent_by_all(rank) is not None for rank in found["ranks"]):
+        parts.append("only rank 0 has run, and the others are taken to do as it does")
+        parts.append(f"together they send {format_size(found['bytes_sent'])} in a step")
+    if found["world_size"] > 1 and not stands_for_all:
         late = found["straggler"]
         parts.append("no straggler" if late is None else f"rank {late} is the straggler")
     if measurement["items_per_s"]:

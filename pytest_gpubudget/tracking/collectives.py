@@ -30,7 +30,9 @@ FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 #: Their kinds, by how their names start. A rank contributes their first argument.
 _FUNCTIONAL_KINDS = {
     **{kind: kind for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")},
-    **{"broadcast": "broadcast", "isend": "send", "irecv": "recv"},
+    "broadcast": "broadcast",
+    "isend": "send",
+    "irecv": "recv",
     "shard_dim_alltoall": "all_to_all",
 }
 
@@ -47,6 +49,12 @@ class Collective(NamedTuple):
     @property
     def bytes_sent(self) -> float:
         return bytes_sent(*self)
+
+    @property
+    def mean_bytes_sent(self) -> float:
+        """Over the ranks of its group, one of which is the root."""
+        by_root, by_another = (bytes_sent(*self[:3], is_root) for is_root in (True, False))
+        return (by_root + (self.ranks - 1) * by_another) / self.ranks
 
 
 def bytes_sent(kind: str, size_bytes: int, ranks: int, is_root: bool) -> float:

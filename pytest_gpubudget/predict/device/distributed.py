@@ -1,6 +1,7 @@
-"""Stand-ins for what distributed code says about CUDA. On a rank, gloo does NCCL's work."""
+"""Stand-ins for what process groups and DDP say about CUDA. On a rank, gloo does NCCL's work."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_gpubudget.predict.device.redirector import ON_THE_CARD, cannot_stand_in, check_card
+from pytest_gpubudget.predict.device import sharding
+from pytest_gpubudget.predict.device.redirector import CALL, cannot_stand_in, check_card
 from pytest_gpubudget.system import roles
-from pytest_gpubudget.system.patching import added
+from pytest_gpubudget.system.patching import added, patched
+from pytest_gpubudget.tracking import internals
 
 __tracebackhide__ = True
 
@@ -23,16 +26,13 @@ def standing_in() -> Iterator[None]:
     with ExitStack() as stack:
 
         def change(owner: Any, name: str, how: Callable[[Arguments], None]) -> None:
-            stack.enter_context(added(owner, name, _changing(getattr(owner, name), how)))
+            stack.enter_context(added(owner, name, changing(getattr(owner, name), how)))
 
         @cache
         def change_sharding() -> None:
-            """These are slow to import, and of no use without a process group."""
-            from torch.distributed.device_mesh import DeviceMesh
-            from torch.distributed.fsdp import FullyShardedDataParallel
-
-            change(DeviceMesh, "__init__", _mesh_on_the_cpu)
-            change(FullyShardedDataParallel, "__init__", _on_the_predicted_device)
+            """It is slow to import, and of no use without a process group."""
+            for owner, name, value in list(sharding.replacements()):
+                stack.enter_context(added(owner, name, value))
 
         def start_group(arguments: Arguments) -> None:
             change_sharding()
@@ -43,12 +43,14 @@ def standing_in() -> Iterator[None]:
             change(dist, "new_group", _without_nccl)
             change(dist, "barrier", _without_cards)
             change(torch.nn.parallel.DistributedDataParallel, "__init__", _without_cards)
+            stack.enter_context(_placing_buckets())
             if roles.local_place() is not None or dist.is_initialized():
                 change_sharding()
         yield
 
 
-def _changing(function: Callable[..., Any], change: Callable[[Arguments], None]) -> Any:
+def changing(function: Callable[..., Any], change: Callable[[Arguments], None]) -> Any:
+    """`function`, with its arguments first passed by name to `change`, which may edit them."""
     signature = inspect.signature(function)
 
     @wraps(function)
@@ -75,11 +77,25 @@ def _without_cards(arguments: Arguments) -> None:
         check_card(card)
 
 
-def _mesh_on_the_cpu(arguments: Arguments) -> None:
-    if arguments.get("device_type") == "cuda":
-        arguments["device_type"] = "cpu"
+@contextmanager
+def _placing_buckets() -> Iterator[None]:
+    """DDP makes its buckets in C++, beside the weights. No torch function says where that is."""
+    start, rebuild = dist.Reducer.__init__, internals.find("rebuild_buckets")
+    #: By the id of a reducer, which takes no attributes: a weight of its model.
+    weights: dict[int, weakref.ref[torch.Tensor]] = {}
 
+    def start_beside(reducer: Any, params: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
+        weights[id(reducer)] = weakref.ref(params[0])
+        with patched(CALL, "args", (params[0],)):
+            start(reducer, params, *args, **kwargs)
 
-def _on_the_predicted_device(arguments: Arguments) -> None:
-    _without_cards(arguments)
-    arguments["device_id"] = ON_THE_CARD
+    def rebuild_beside(reducer: Any) -> Any:
+        weight = weights.get(id(reducer))
+        with patched(CALL, "args", (weight and weight(),)):
+            return rebuild(reducer)
+
+    with (
+        added(dist.Reducer, "__init__", start_beside),
+        added(*internals.place("rebuild_buckets"), rebuild_beside),
+    ):
+        yield

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, NoReturn
@@ -80,10 +80,7 @@ def _run(job: Job, rank: int, folder: Path) -> Ending:
         function, args = shipping.unpack(job.packed, own)
         held += [function, args]
         call = shipping.bound(function, args, own | {"rank": rank, "world_size": size})
-        with meter.whole_test() if meter else nullcontext():
-            returned = call()
-            if callable(returned) and not isinstance(returned, torch.nn.Module):
-                returned = profiler(returned, **job.repeats) and None
+        returned = profiler._run_as_a_rank(call, job.repeats)
     packed = None
     with suppress(Exception):
         packed = cloudpickle.dumps(returned)

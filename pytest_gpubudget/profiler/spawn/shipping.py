@@ -1,5 +1,6 @@
 """Carrying a test's function, closure and all, into the process of a rank."""
 
+import copy
 import inspect
 import io
 import marshal
@@ -8,13 +9,15 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
 
 from pytest_gpubudget.model.errors import SettingError
 from pytest_gpubudget.tracking import frames
+from pytest_gpubudget.tracking.reach import reachable
 
 #: What a function can ask for by the name of a parameter.
 OFFERED = ("rank", "world_size", "profiler", "device")
@@ -23,10 +26,42 @@ OFFERED = ("rank", "world_size", "profiler", "device")
 def pack(function: Callable[..., Any], args: Sequence[Any], own: Mapping[str, object]) -> bytes:
     """Where the objects in `own` appear, each rank gets its own of the same name."""
     names = {id(value): name for name, value in own.items()}
+    return _packed(function, args, lambda value: names.get(id(value)))
+
+
+def copied(
+    function: Callable[..., Any], args: Sequence[Any], keeping: Sequence[object]
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """What a rank would unpack, for one in this process. Tensors without data stay so."""
+    apart: dict[str, object] = {}
+    copies: dict[int, Any] = {}
+
+    def name_of(value: object) -> str | None:
+        if isinstance(value, torch.Tensor):
+            apart[str(id(value))] = copy.deepcopy(value, copies)
+        elif _is_shared(value) or any(value is each for each in keeping):
+            apart[str(id(value))] = value
+        else:
+            return None
+        return str(id(value))
+
+    return unpack(_packed(function, args, name_of), apart)
+
+
+def _is_shared(value: object) -> bool:
+    """Unpacking a class or a module in the process that has it would change the original."""
+    is_librarys = inspect.isfunction(value) and not frames.is_users(value.__code__.co_filename)
+    return isinstance(value, type | ModuleType) or (is_librarys and not reachable([value]))
+
+
+def _packed(
+    function: Callable[..., Any], args: Sequence[Any], name_of: Callable[[object], str | None]
+) -> bytes:
+    """An object for which `name_of` gives a name is left out."""
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: object) -> str | None:
-            return names.get(id(value))
+            return name_of(value)
 
         def reducer_override(self, value: object) -> Any:
             if isinstance(value, CodeType):  # cloudpickle would drop the name of its file.

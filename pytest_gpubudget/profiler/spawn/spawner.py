@@ -18,6 +18,7 @@ from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.model.errors import GpuBudgetError, SettingError
 from pytest_gpubudget.model.measurement import Measurement
 from pytest_gpubudget.predict.device import presence
+from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.profiler.arguments import check_count, is_number
 from pytest_gpubudget.system import roles
 
@@ -39,6 +40,8 @@ class Spawner:
     timeout_s: float | None = None
     #: Waits until that many cards are this test's.
     hold_cards: Callable[[int], None] = lambda count: None
+    #: It is that of a rank which runs in the test's own process.
+    is_on_a_rank: bool = False
     #: What ran on one rank, by function and name, for the scaling of the same on more.
     _alone: dict[tuple[int, str], tuple[object, Measurement]] = field(default_factory=dict)
 
@@ -58,9 +61,8 @@ class Spawner:
                 "in a torch that was built without torch.distributed",
                 not torch.distributed.is_available(),
             ),
-            ("in a process that is a rank itself", roles.root_pid() is not None),
+            ("in a process that is a rank itself", self.is_on_a_rank or roles.root_pid() is not None),
             ("inside another measurement", meter is not None and meter.is_measuring),
-            ("with fake=True", meter is not None and meter.settings.fake),
         ):
             if applies:
                 raise GpuBudgetError(f"spawn cannot run {cause}")
@@ -77,15 +79,21 @@ class Spawner:
         backend: str | None,
         timeout_s: float | None,
     ) -> Spawned:
-        from pytest_gpubudget.profiler.spawn import shipping
+        from pytest_gpubudget.profiler.spawn import fake_rank, shipping
         from pytest_gpubudget.profiler.spawn.job import Job, run
 
+        if meter is not None:
+            meter.drop_body()
+        if NoData.current is not None:
+            found, returned = fake_rank.run(function, args, profiler, meter, name, size, repeats)
+            metric = meter.settings.metric if meter else "allocated"
+            merged = [merging.standing_for_all(each, size, metric) for each in found]
+            return Spawned(_with_items(merged, repeats["items"], size), [returned])
         on_gpus = profiler.device.type == "cuda" and not presence.is_shown()
         devices = list(map(str, cards_from(profiler.device, size))) if on_gpus else ["cpu"] * size
         if presence.is_shown() and "nccl" in str(backend).lower():
             backend = "gloo"
         if meter is not None:
-            meter.drop_body()
             self.hold_cards(size)
         job = Job(
             shipping.pack(function, args, {"profiler": profiler, "device": profiler.device}),
@@ -101,8 +109,7 @@ class Spawner:
         endings = run(job)
         parts = [merging.Part(n, devices[n], each.measurements) for n, each in enumerate(endings)]
         merged = merging.merge(parts, meter.settings.metric) if meter else []
-        if repeats["items"]:
-            merged = [replace(m, items=m.items or repeats["items"] * size) for m in merged]
+        merged = _with_items(merged, repeats["items"], size)
         return Spawned(
             [self._scaled(function, measurement, size) for measurement in merged],
             [_loaded(ending.returned) for ending in endings],
@@ -116,6 +123,10 @@ class Spawner:
         elif key in self._alone:
             return merging.with_scaling(measurement, self._alone[key][1])
         return measurement
+
+
+def _with_items(merged: list[Measurement], items: float | None, size: int) -> list[Measurement]:
+    return [replace(m, items=m.items or items * size) for m in merged] if items else merged
 
 
 def _loaded(returned: bytes | None) -> object:

@@ -1,0 +1,130 @@
+"""Collectives of one rank that stands for all, under `fake=True`.
+
+torch's fake process group would copy tensors that have no data, and sum nothing. So a dispatch mode
+answers in its place, as if every other rank held what this one does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pytest_gpubudget.predict.fake import NoData, lacks_data
+from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.collectives import (
+    FUNCTIONAL,
+    OPERATORS,
+    Collective,
+    collective_of,
+    group_of,
+)
+from pytest_gpubudget.tracking.internals import TorchDispatchMode
+from pytest_gpubudget.tracking.modes import pushed
+from pytest_gpubudget.tracking.operators import by_name, tensors_in
+
+__tracebackhide__ = True
+
+
+class FakeCollectives(TorchDispatchMode):
+    """Carries out each collective alone, and tells `listener` of it. It lies on top of `NoData`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, listener: Callable[[Collective], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._listener = listener
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind.__module__.startswith("torch.distributed.") for kind in types):
+            return NotImplemented  # A DTensor goes first, and its collectives come here.
+        namespace = getattr(func, "namespace", None)
+        if namespace in FUNCTIONAL:
+            with pushed(self):  # Its kernel makes the result, and calls one of c10d's.
+                keys = internals.DispatchKeySet(internals.DispatchKey.CPU)
+                return func.redispatch(keys, *args, **kwargs)
+        if namespace != "c10d" or (found := collective_of(func, args, kwargs)) is None:
+            return func(*args, **kwargs)
+        self._listener(found)
+        _, position = OPERATORS[func.overloadpacket.__name__]
+        results, sources = tensors_in(args[:1]), tensors_in(args[position : position + 1])
+        with internals.DisableTorchFunction(), torch.no_grad():
+            _exchange(found, results, sources, by_name(func, args, kwargs))
+        returns = len(internals.schema_of(func).returns)
+        work = _finished_work(results, sources if position else [])
+        return (None, work, (args[0], work))[returns]
+
+
+def _exchange(
+    call: Collective, results: list[Tensor], sources: list[Tensor], given: dict[str, Any]
+) -> None:
+    """Gives `results` the values that they would get, where those can be known."""
+    if call.kind in ("send", "barrier") or (call.kind == "broadcast" and call.is_root):
+        return
+    if call.kind in ("all_reduce", "reduce"):
+        for tensor in results:
+            _reduce(tensor, call.ranks, given)
+        return
+    is_known = call.kind != "recv" and (call.is_root or "root_rank" not in given)
+    if not is_known or any(map(lacks_data, (*sources, *results))):
+        _forget(results)
+        return
+    received = _received(call, sources, given)
+    if received is None or received.numel() != sum(tensor.numel() for tensor in results):
+        _forget(results)
+        return
+    for tensor, part in zip(results, received.split([t.numel() for t in results]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+        if call.kind == "reduce_scatter":
+            _reduce(tensor, call.ranks, given)
+
+
+def _received(call: Collective, sources: list[Tensor], given: dict[str, Any]) -> Tensor | None:
+    """All that comes to this rank, end to end. None if the ranks' parts differ in size."""
+    if any(len(set(given.get(f"{end}_split_sizes") or ())) > 1 for end in ("input", "output")):
+        return None
+    rank, flat = group_of(given).rank(), [tensor.reshape(-1) for tensor in sources]
+    # A coalesced call has one result for each source. Otherwise the sources are one whole.
+    is_coalesced = "outputs" in given
+    wholes = flat if is_coalesced else [torch.cat(flat)]
+    if call.kind in ("all_gather", "gather"):
+        return torch.cat([whole.repeat(call.ranks) for whole in wholes])
+    if any(whole.numel() % call.ranks for whole in wholes):
+        return None
+    own = torch.cat([whole.tensor_split(call.ranks)[rank] for whole in wholes])
+    return own.repeat(call.ranks) if call.kind == "all_to_all" else own
+
+
+def _reduce(tensor: Tensor, ranks: int, given: dict[str, Any]) -> None:
+    """The mean, the least and the largest of equal values are that value."""
+    if lacks_data(tensor) or tensor.dtype is torch.bool:
+        return
+    how = dist.ReduceOp.unbox(given["reduce_op"]).op
+    if how == dist.ReduceOp.SUM:
+        tensor.mul_(ranks)
+    elif how == dist.ReduceOp.PRODUCT:
+        tensor.pow_(ranks)
+    elif how in (dist.ReduceOp.PREMUL_SUM, dist.ReduceOp.BXOR):
+        _forget([tensor])
+
+
+def _forget(tensors: list[Tensor]) -> None:
+    assert NoData.current is not None
+    NoData.current.storages.forget(*tensors)
+
+
+class _Results(list[Tensor]):
+    """A collective's results, which keep its sources alive as a real back end's work does."""
+
+    sources: list[Tensor]
+
+
+def _finished_work(results: list[Tensor], sources: list[Tensor]) -> Any:
+    if sources:
+        results = _Results(results)
+        results.sources = sources
+    future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+    future.set_result(results)
+    return internals.create_work_from_future(future).boxed()

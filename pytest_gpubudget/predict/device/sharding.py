@@ -1,0 +1,128 @@
+"""Stand-ins that let device meshes, FSDP and DTensor run on the predicted device.
+
+FSDP, and the functions that distribute a tensor, are told of the card as the user's code is. So
+they take their branches for CUDA, with its moves and streams. Inside an operator, where no call is
+redirected, a mesh is of CPUs as its tensors are.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any
+
+import torch
+
+from pytest_gpubudget.predict.device import presence
+from pytest_gpubudget.predict.device.redirector import Redirector, check_card
+from pytest_gpubudget.predict.device.residence import TAGS
+from pytest_gpubudget.system import roles
+from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking.modes import modes_set_aside
+
+__tracebackhide__ = True
+
+Replacement = tuple[Any, str, Any]
+
+#: The device type of a mesh of cards. It is equal to "cpu", and its slices get this very object.
+_CARDS = "CPU".lower()
+
+
+def replacements() -> Iterator[Replacement]:
+    """Each is an owner, a name, and what to put there."""
+    yield from _meshes()
+    yield from _fsdp()
+    yield from _dtensor()
+
+
+def _meshes() -> Iterator[Replacement]:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    start, truth = DeviceMesh.__init__, vars(DeviceMesh)["device_type"].fget
+    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        on_the_card = torch.empty(0, device="cpu")
+        TAGS.put([(on_the_card.untyped_storage(), 0)])
+
+    @wraps(start)
+    def start_on_the_cpu(mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        # Where torch chooses for itself, it knows of no GPU.
+        is_default = frames.caller((frames.OWN, inspect.getfile(DeviceMesh))).startswith(
+            frames.TORCH
+        )
+        if device_type == "cuda" or (device_type == "cpu" and is_default and presence.is_shown()):
+            device_type = _CARDS
+        start(mesh, device_type, *args, **kwargs)
+
+    def device_type(mesh: Any) -> Any:
+        """What the caller would be told of a tensor on the card."""
+        kind = truth(mesh)
+        if kind != "cpu" or torch.compiler.is_compiling():
+            return kind
+        caller = sys._getframe(1).f_code
+        # What torch shards is budgeted on the card, even over a mesh that was made for CPUs.
+        is_budgeted = presence.is_shown() and caller.co_filename.startswith(frames.TORCH)
+        if kind is not _CARDS and not is_budgeted:
+            return kind
+        # That one would gather the whole tensor on CPUs, in place of an all-to-all.
+        is_told = caller.co_name == "shard_dim_alltoall" or on_the_card.is_cuda
+        return "cuda" if is_told else kind
+
+    yield DeviceMesh, "__init__", start_on_the_cpu
+    yield DeviceMesh, "device_type", property(device_type)
+
+
+class _Cuda:
+    """`torch.cuda` for FSDP, which as a part of torch would be told that there is no GPU."""
+
+    def is_available(self) -> bool:
+        return True
+
+    def device_count(self) -> int:
+        return (roles.local_place() or (0, 1))[1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.cuda, name)
+
+
+def _fsdp() -> Iterator[Replacement]:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    start = FullyShardedDataParallel.__init__
+    signature = inspect.signature(start)
+
+    @wraps(start)
+    def start_on_the_card(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind(*args, **kwargs)
+        check_card(call.arguments.get("device_id"))
+        call.arguments["device_id"] = Redirector.cuda
+        start(*call.args, **call.kwargs)
+
+    yield FullyShardedDataParallel, "__init__", start_on_the_card
+    yield *internals.place("from_device"), staticmethod(lambda device: _Cuda())
+
+
+def _dtensor() -> Iterator[Replacement]:
+    # It would warn that a CPU's generator cannot be split among ranks. That takes no memory.
+    warns = internals.find("is_rng_supported_mesh")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed.") and vars(module).get(warns.__name__) is warns:
+            yield module, warns.__name__, lambda mesh: False
+    yield from planning_unseen()
+
+
+def planning_unseen() -> Iterator[Replacement]:
+    """DTensor tries each new operator on tensors of its own, which is no work of the card's."""
+    for owner, name in (
+        internals.place("propagate_tensor_meta_non_cached"),
+        (internals.ShardingPropagator, "propagate_op_sharding_non_cached"),
+    ):
+        yield owner, name, _unseen(getattr(owner, name))
+
+
+def _unseen(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def past_the_modes(*args: Any, **kwargs: Any) -> Any:
+        with modes_set_aside(), internals.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return past_the_modes
