@@ -7,7 +7,7 @@ back end's sees them without a dispatch mode, and neither waits for them nor reo
 import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -57,6 +57,8 @@ class Collectives:
         #: Each gets the calls of its current step.
         self.readers: list[list[_Call]] = []
         self._device, self._on_gpu = device, device.type == "cuda"
+        #: On a predicted GPU, tensors are kept for as long as NCCL would keep them.
+        self.stands_in_for_nccl = False
         self._has_ended_one = False
         #: The works that reduce the gradients of one backward pass, and its number.
         self._reducing: list[Any] = []
@@ -92,11 +94,8 @@ class Collectives:
         later.synchronize()
         return float(earlier.elapsed_time(later)) / 1e3
 
-    def watching(self) -> AbstractContextManager[None]:
-        return self._with_kernels()
-
     @contextmanager
-    def _with_kernels(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         library = torch.library.Library("c10d", "IMPL")
 
         def timed_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,8 +119,11 @@ class Collectives:
         group = group_of(by_name(operator, args, kwargs))
         start = partial(operator.redispatch, keys, *args, **kwargs)
         run = partial(self._timed, found.kind, found.bytes_sent, start)
-        if not self._on_gpu or is_capturing(self._device) or not _is_nccl(group, self._device):
-            return run()
+        is_nccl = self._on_gpu and not is_capturing(self._device) and _is_nccl(group, self._device)
+        return self._keeping_buckets(run) if is_nccl or self.stands_in_for_nccl else run()
+
+    def _keeping_buckets(self, run: Callable[[], Any]) -> Any:
+        """Starts a collective. If it reduces gradients, its work is kept for `_release_buckets`."""
         if (backward := internals.current_graph_task_id()) != self._backward:
             self._release_buckets()
         self._backward, result = backward, run()
@@ -152,7 +154,7 @@ class Collectives:
 
 
 class UntimedCollectives(Collectives):
-    """Those of a rank that stands for all, which send nothing. The fake world tells of each."""
+    """Those of a rank that stands for all, which send nothing. The fake world hands each to `see`."""
 
     is_timed = False
 
@@ -160,13 +162,14 @@ class UntimedCollectives(Collectives):
         super().__init__(torch.device("cpu"))
         self._world_size = world_size
 
-    def watching(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def settle(self) -> None:
+        """No thread has their tensors."""
 
-    def see(self, found: Collective) -> None:
+    def see(self, found: Collective, start: Callable[[], Any]) -> Any:
         now, by_all = self.stamp(), found.mean_bytes_sent * self._world_size
         for reader in self.readers:
             reader.append(_Call(found.kind, found.bytes_sent, now, now, by_all))
+        return self._keeping_buckets(start) if self.stands_in_for_nccl else start()
 
 
 def _is_nccl(group: Any, device: torch.device) -> bool:

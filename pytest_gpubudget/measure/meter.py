@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from pytest_gpubudget.devices import reference
 from pytest_gpubudget.devices.backend import Backend, maker_of
+from pytest_gpubudget.devices.predicted import PredictedBackend
 from pytest_gpubudget.devices.tracked import TrackedBackend
 from pytest_gpubudget.measure.children import Children
 from pytest_gpubudget.measure.collectives import Collectives
@@ -74,6 +75,7 @@ class Meter:
         self._collectives = Collectives(backend.device) if self.is_rank and tracks else collectives
         if self._collectives is not None and isinstance(backend, TrackedBackend):
             backend.before_allocating = self._collectives.settle
+            self._collectives.stands_in_for_nccl = isinstance(backend, PredictedBackend)
         self._host: HostMemory | None = None
         self._children: Children | None = None
         self._graphs_before = 0

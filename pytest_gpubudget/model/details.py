@@ -164,12 +164,15 @@ class Communication:
     """A mean step of one rank."""
 
     #: While at least one collective was in flight, waiting for other ranks included.
-    seconds: float
-    share: float
-    step_s: float
+    #: With `fake=True` there are no times.
+    seconds: float | None
+    share: float | None
+    step_s: float | None
     #: From the sizes of the tensors, by the ring algorithm.
     bytes_sent: int
     calls: dict[str, float]
+    #: Of a rank that stands for all: what they would send together.
+    bytes_sent_by_all: int | None = None
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ _LAYERS = {
 }
 #: These releases keep one for cuBLASLt. Later ones lend it cuBLAS's.
 _HAS_LT_WORKSPACE, _LT_WORKSPACE_BYTES = (2, 9) <= RELEASE < (2, 13), 2**20
-_TORCHS_OWN = ("torch.distributed.", "torch.nested.", "torch._subclasses.")
+_TORCHS_OWN = ("torch.nested.", "torch._subclasses.")
 _UNUSUAL = "sparse, nested and subclass tensors"
 
 
@@ -117,6 +117,8 @@ class Tracer(Tracker):
     def looks_inside(self, types: Sequence[type]) -> bool:
         """Those that wrap plain tensors, but for torch's own, which also run on fake tensors."""
         wrappers = [kind for kind in types if hasattr(kind, "__tensor_flatten__")]
+        if any(kind.__module__.startswith("torch.distributed.") for kind in wrappers):
+            return True  # A DTensor's operators on its own part, and its collectives.
         if all(kind.__module__.startswith(_TORCHS_OWN) for kind in wrappers):
             return False
         return not fake.stands_in_for_compiled_code()  # Which would fuse what they do.

@@ -43,6 +43,7 @@ def of(measurement: Json) -> Iterator[Figure]:
     if (ranks := measurement["distributed"]) and ranks["collective_s"] is not None:
         milliseconds = round(ranks["collective_s"] * 1e3, 4)
         yield Figure("collective_ms", "time in collectives", milliseconds, "ms")
+    if ranks and ranks["bytes_sent"] is not None:
         yield Figure("bytes_sent", "bytes sent", ranks["bytes_sent"], "B a step")
 
 

@@ -41,7 +41,9 @@ _NAMES = {
         _cuda_get_conv_benchmark_empty_cache _cuda_hasPrimaryContext _cuda_memoryStats
         _cuda_resetPeakMemoryStats""",
     "torch._C:_autograd": "_get_sequence_nr _profiler_enabled",
-    "torch._C:_distributed_c10d": "FakeProcessGroup FileStore PrefixStore",
+    "torch._C:_distributed_c10d": """FakeProcessGroup FileStore PrefixStore
+        _create_work_from_future _register_process_group _resolve_process_group
+        _unregister_all_process_groups""",
     "torch._C:_dynamo.eval_frame": "set_eval_frame",
     "torch._C:_dynamo.guards": "_empty_strided_cpu",
     "torch._C:_functions": "AccumulateGrad",
@@ -62,6 +64,18 @@ _NAMES = {
     "torch:Tensor": "_indices _is_view _is_zerotensor _make_wrapper_subclass _values",
     "torch:UntypedStorage": "_swap_data_ptr_",
     "torch.autograd": "_engine_run_backward",
+    "torch.distributed:Reducer": "_rebuild_buckets",
+    "torch.distributed.distributed_c10d": """_World _world _backend _default_pg_init_method
+        _group_count _new_process_group_helper _pg_backend_config _pg_group_ranks _pg_map
+        _pg_names _pg_to_tag _tags_to_pg""",
+    "torch.distributed.fsdp._common_utils:_FSDPDeviceHandle": "from_device",
+    "torch.distributed.tensor:DTensor": "_op_dispatcher",
+    "torch.distributed.tensor._random": "is_rng_supported_mesh",
+    "torch.distributed.tensor._redistribute": "_gen_transform_infos",
+    "torch.distributed.tensor._sharding_prop": "ShardingPropagator",
+    "torch.distributed.tensor._sharding_prop:ShardingPropagator": """
+        _propagate_tensor_meta_non_cached""",
+    "torch.distributed.tensor.debug": "_clear_sharding_prop_cache",
     "torch.distributions:Distribution": "_validate_args",
     "torch.jit._builtins": "_get_builtin_table _register_builtin",
     "torch.library:Library": "_destroy",
@@ -72,6 +86,7 @@ _NAMES = {
     "torch.optim.optimizer:": """_get_capturable_supported_devices
         _default_to_fused_or_foreach _get_foreach_kernels_supported_devices""",
     "torch.serialization": "_get_restore_location _open_zipfile_writer",
+    "torch.testing._internal.distributed.fake_pg": "FakeStore",
     "torch.utils._device": "DeviceContext _device_constructors",
     "torch.utils._python_dispatch": """TorchDispatchMode _get_current_dispatch_mode
         is_traceable_wrapper_subclass""",

@@ -1,6 +1,6 @@
 """Putting torch's modes on and off without disturbing those of the user."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch.overrides import TorchFunctionMode
@@ -17,6 +17,19 @@ def pushed(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         internals.pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def modes_set_aside(until: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Takes off dispatch modes, innermost first. Those by which torch itself traces stay on."""
+    taken = []
+    while (mode := internals.get_current_dispatch_mode()) and not (mode.is_infra_mode() or until()):
+        taken.append(internals.pop_torch_dispatch_stack(None))
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            internals.push_on_torch_dispatch_stack(mode)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.composites import attention, cells, inference, rnn_layers
+from pytest_gpubudget.predict.device import dtensors
 from pytest_gpubudget.predict.host import on_copies
 from pytest_gpubudget.predict.kernels import indexing, norms
 from pytest_gpubudget.system.patching import patched
@@ -196,7 +197,8 @@ class Composites:
         return recipe(self._card, by_name(func, args, kwargs))
 
     def _run(self, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:
-        is_plain = are_ordinary(args) and not internals.are_functorch_transforms_active()
+        is_plain = are_ordinary(args) or dtensors.can_take_cudas_parts(func, args)
+        is_plain = is_plain and not internals.are_functorch_transforms_active()
         if is_plain and self._on_device(tensors_in(args)):
             result = recipe(self._card, by_name(func, args, kwargs))
             if result is not None:

@@ -5,6 +5,7 @@ answers in its place, as if every other rank held what this one does.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,35 +27,47 @@ from pytest_gpubudget.tracking.operators import by_name, tensors_in
 
 __tracebackhide__ = True
 
+#: Is handed each collective, with a function that carries it out, and returns what that does.
+Observer = Callable[[Collective, Callable[[], Any]], Any]
+
 
 class FakeCollectives(TorchDispatchMode):
-    """Carries out each collective alone, and tells `listener` of it. It lies on top of `NoData`."""
+    """Carries out each collective alone. It lies on top of `NoData`."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, listener: Callable[[Collective], None]) -> None:
+    def __init__(self, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._listener = listener
+        self.observer = observer
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind.__module__.startswith("torch.distributed.") for kind in types):
-            return NotImplemented  # A DTensor goes first, and its collectives come here.
-        namespace = getattr(func, "namespace", None)
-        if namespace in FUNCTIONAL:
-            with pushed(self):  # Its kernel makes the result, and calls one of c10d's.
-                keys = internals.DispatchKeySet(internals.DispatchKey.CPU)
-                return func.redispatch(keys, *args, **kwargs)
-        if namespace != "c10d" or (found := collective_of(func, args, kwargs)) is None:
-            return func(*args, **kwargs)
-        self._listener(found)
-        _, position = OPERATORS[func.overloadpacket.__name__]
-        results, sources = tensors_in(args[:1]), tensors_in(args[position : position + 1])
-        with internals.DisableTorchFunction(), torch.no_grad():
-            _exchange(found, results, sources, by_name(func, args, kwargs))
-        returns = len(internals.schema_of(func).returns)
-        work = _finished_work(results, sources if position else [])
-        return (None, work, (args[0], work))[returns]
+
+def _dispatch(mode: FakeCollectives, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if types and any(kind.__module__.startswith("torch.distributed.") for kind in types):
+        return NotImplemented  # A DTensor goes first, and its collectives come here.
+    namespace = getattr(func, "namespace", None)
+    # Their kernels are made of other operators, and some return their arguments without saying so.
+    if namespace in FUNCTIONAL or namespace == "fsdp":
+        with pushed(mode):
+            keys = internals.DispatchKeySet(internals.DispatchKey.CPU)
+            return func.redispatch(keys, *args, **kwargs)
+    if namespace != "c10d" or (found := collective_of(func, args, kwargs)) is None:
+        return func(*args, **kwargs)
+    return mode.observer(found, partial(_carry_out, found, func, args, kwargs))
+
+
+# In the body of the class, torch would wrap it in torch.compiler.disable. Nothing compiles here.
+FakeCollectives.__torch_dispatch__ = _dispatch  # type: ignore[method-assign,assignment]
+
+
+def _carry_out(call: Collective, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _, position = OPERATORS[func.overloadpacket.__name__]
+    results, sources = tensors_in(args[:1]), tensors_in(args[position : position + 1])
+    with internals.DisableTorchFunction(), torch.no_grad():
+        _exchange(call, results, sources, by_name(func, args, kwargs))
+    work = _finished_work(results, sources if position else [])
+    # An operator returns its work, after its results if it returns those too.
+    return (None, work, (args[0], work))[len(internals.schema_of(func).returns)]
 
 
 def _exchange(

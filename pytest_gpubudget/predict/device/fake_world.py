@@ -11,12 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_gpubudget.predict.device import sharding
+from pytest_gpubudget.predict.device import dtensors
 from pytest_gpubudget.predict.device.distributed import Arguments, changing
-from pytest_gpubudget.predict.device.fake_collectives import FakeCollectives
+from pytest_gpubudget.predict.device.fake_collectives import FakeCollectives, Observer
 from pytest_gpubudget.system.patching import added, patched
 from pytest_gpubudget.tracking import internals
-from pytest_gpubudget.tracking.collectives import Collective
 
 __tracebackhide__ = True
 
@@ -28,8 +27,8 @@ _ACCELERATE_STATES = ("PartialState", "AcceleratorState", "GradientState")
 
 
 @contextmanager
-def as_rank_0(size: int, listener: Callable[[Collective], None]) -> Iterator[None]:
-    """The block finds a started group of `size` ranks. `listener` hears of each collective.
+def as_rank_0(size: int, observer: Observer) -> Iterator[None]:
+    """The block finds a started group of `size` ranks. `observer` is handed each collective.
 
     A group that the process has already is set aside, and everything is put back afterwards.
     """
@@ -38,12 +37,12 @@ def as_rank_0(size: int, listener: Callable[[Collective], None]) -> Iterator[Non
         stack.enter_context(_without_other_groups())
         stack.enter_context(_without_accelerates_state())
         stack.enter_context(_with_fake_groups(size))
-        for owner, name, value in sharding.planning_unseen():
+        for owner, name, value in dtensors.planning_unseen():
             stack.enter_context(added(owner, name, value))
         # Each work is done when its call returns.
         stack.enter_context(added(dist.Work, "is_completed", lambda work: True))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.enter_context(FakeCollectives(listener))
+        stack.enter_context(FakeCollectives(observer))
         yield
 
 

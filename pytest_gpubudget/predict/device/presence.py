@@ -36,7 +36,7 @@ def listening(listener: Listener | None = None) -> AbstractContextManager[None]:
     return _LISTENING.held(listener)
 
 
-def _answering(answer: Any, truth: Callable[..., Any]) -> Callable[..., Any]:
+def _answering(answer: Callable[[], Any], truth: Callable[..., Any]) -> Callable[..., Any]:
     """torch itself is told the truth, so that it never reaches for CUDA."""
 
     def either(*args: Any, **kwargs: Any) -> Any:
@@ -45,21 +45,25 @@ def _answering(answer: Any, truth: Callable[..., Any]) -> Callable[..., Any]:
                 return truth(*args, **kwargs)
             for listener in filter(None, _LISTENING.holders):
                 listener(frame)
-        return answer if is_shown() else truth(*args, **kwargs)
+        return answer() if is_shown() else truth(*args, **kwargs)
 
     return either
+
+
+def _cards() -> int:
+    """On a rank, those of its machine."""
+    return (roles.local_place() or (0, 1))[1]
 
 
 @contextmanager
 def _replaced() -> Iterator[None]:
     show_dynamo_the_real_functions()
     accelerator = getattr(torch, "accelerator", None)
-    _, cards = roles.local_place() or (0, 1)
     with ExitStack() as stack:
         for module, name, answer in (
-            *((module, "is_available", True) for module in (torch.cuda, accelerator)),
-            *((module, "device_count", cards) for module in (torch.cuda, accelerator)),
-            (accelerator, "current_accelerator", torch.device("cuda")),
+            *((module, "is_available", lambda: True) for module in (torch.cuda, accelerator)),
+            *((module, "device_count", _cards) for module in (torch.cuda, accelerator)),
+            (accelerator, "current_accelerator", lambda: _CUDA),
         ):
             if hasattr(module, name):
                 stack.enter_context(added(module, name, _answering(answer, getattr(module, name))))
@@ -73,6 +77,7 @@ def show_dynamo_the_real_functions() -> None:
     internals.get_handlers()
 
 
+_CUDA = torch.device("cuda")
 _INSIDE = (frames.TORCH, frames.OWN)
 _LISTENING: Shared[Listener | None] = Shared(_replaced)
 _SHOWN: Shared[Card] = Shared(listening)

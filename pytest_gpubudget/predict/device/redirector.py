@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import os
 import re
 import threading
 import weakref
@@ -44,6 +45,11 @@ _TENSOR_TYPE = re.compile(r"torch\.(cuda\.)?(\w+Tensor)")
 _PLUMBING = (
     *(frames.OWN + "predict", frames.TORCH + "overrides.py"),
     *(inspect.getfile(DeviceContext), frames.TORCH + "_dynamo"),
+)
+#: These parts of torch move tensors to the card and back, so they are told what the user's code is.
+_SHARDING = tuple(
+    frames.TORCH + os.path.join("distributed", *name.split("/"))
+    for name in ("fsdp", "_composable", "utils.py", "tensor/_api.py", "tensor/parallel")
 )
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
 _LINEAR_IN_PARTS = partial(in_parts, torch.ops.aten.linear.default)
@@ -272,7 +278,8 @@ def _are_positions(index: object) -> bool:
 
 
 def _pretends() -> bool:
-    return not frames.caller(_PLUMBING).startswith((frames.TORCH, frames.OWN))
+    caller = frames.caller(_PLUMBING)
+    return not caller.startswith((frames.TORCH, frames.OWN)) or caller.startswith(_SHARDING)
 
 
 _TENSOR: Any = Tensor

@@ -1,4 +1,4 @@
-"""Stand-ins that let device meshes, FSDP and DTensor run on the predicted device.
+"""Stand-ins that let device meshes and FSDP run on the predicted device.
 
 FSDP, and the functions that distribute a tensor, are told of the card as the user's code is. So
 they take their branches for CUDA, with its moves and streams. Inside an operator, where no call is
@@ -7,22 +7,20 @@ redirected, a mesh is of CPUs as its tensors are.
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import wraps
 from typing import Any
 
 import torch
 
-from pytest_gpubudget.predict.device import presence
+from pytest_gpubudget.predict.device import dtensors, presence
+from pytest_gpubudget.predict.device.dtensors import Replacement
 from pytest_gpubudget.predict.device.redirector import Redirector, check_card
 from pytest_gpubudget.predict.device.residence import TAGS
 from pytest_gpubudget.system import roles
 from pytest_gpubudget.tracking import frames, internals
-from pytest_gpubudget.tracking.modes import modes_set_aside
 
 __tracebackhide__ = True
-
-Replacement = tuple[Any, str, Any]
 
 #: The device type of a mesh of cards. It is equal to "cpu", and its slices get this very object.
 _CARDS = "CPU".lower()
@@ -32,7 +30,7 @@ def replacements() -> Iterator[Replacement]:
     """Each is an owner, a name, and what to put there."""
     yield from _meshes()
     yield from _fsdp()
-    yield from _dtensor()
+    yield from dtensors.replacements()
 
 
 def _meshes() -> Iterator[Replacement]:
@@ -99,30 +97,3 @@ def _fsdp() -> Iterator[Replacement]:
 
     yield FullyShardedDataParallel, "__init__", start_on_the_card
     yield *internals.place("from_device"), staticmethod(lambda device: _Cuda())
-
-
-def _dtensor() -> Iterator[Replacement]:
-    # It would warn that a CPU's generator cannot be split among ranks. That takes no memory.
-    warns = internals.find("is_rng_supported_mesh")
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed.") and vars(module).get(warns.__name__) is warns:
-            yield module, warns.__name__, lambda mesh: False
-    yield from planning_unseen()
-
-
-def planning_unseen() -> Iterator[Replacement]:
-    """DTensor tries each new operator on tensors of its own, which is no work of the card's."""
-    for owner, name in (
-        internals.place("propagate_tensor_meta_non_cached"),
-        (internals.ShardingPropagator, "propagate_op_sharding_non_cached"),
-    ):
-        yield owner, name, _unseen(getattr(owner, name))
-
-
-def _unseen(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def past_the_modes(*args: Any, **kwargs: Any) -> Any:
-        with modes_set_aside(), internals.DisableTorchFunction():
-            return function(*args, **kwargs)
-
-    return past_the_modes

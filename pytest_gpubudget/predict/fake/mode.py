@@ -87,7 +87,8 @@ class NoData(TorchDispatchMode):
             or (name := func.overloadpacket.__name__) in _UNMARKED_VIEWS
             or (torch.Tag.inplace_view in func.tags and name != "resize_")
             or (device is not None and device.type != "cpu")
-            or any(tensor.is_meta for tensor in inputs)
+            # `to_empty` makes a model that was built on the meta device like this, on the CPU.
+            or (any(tensor.is_meta for tensor in inputs) and (not device or name == "_to_copy"))
         ):
             return func(*args, **kwargs)
         if name == "_amp_foreach_non_finite_check_and_unscale_":

@@ -49,5 +49,5 @@ def _scalars(measurement: Json) -> Iterator[tuple[str, int, float]]:
     for rank in measurement["distributed"]["ranks"] if measurement["distributed"] else ():
         if rank["peak_allocated_bytes"] is not None:
             yield f"by rank/peak, {kind} (MiB)", rank["rank"], rank["peak_allocated_bytes"] / MIB
-        if talk := rank["communication"]:
+        if (talk := rank["communication"]) and talk["seconds"] is not None:
             yield "by rank/time in collectives (ms)", rank["rank"], talk["seconds"] * 1e3
