@@ -118,7 +118,9 @@ def split_along_the_sequence(rank, norm):
     for block in model.blocks:
         plan = dict.fromkeys(("first", "second"), parallel.SequenceParallel())
         plan["drop"] = parallel.SequenceParallel(use_local_output=True)
-        plan |= dict.fromkeys(("q", "k", "v", "up"), parallel.ColwiseParallel(input_layouts=Shard(1)))
+        plan |= dict.fromkeys(
+            ("q", "k", "v", "up"), parallel.ColwiseParallel(input_layouts=Shard(1))
+        )
         plan |= dict.fromkeys(("out", "down"), parallel.RowwiseParallel(output_layouts=Shard(1)))
         parallel.parallelize_module(block, mesh, plan)
     ends = {

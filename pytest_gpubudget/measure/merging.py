@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_gpubudget.model.details import Communication, Distributed, Rank
-from pytest_gpubudget.model.measurement import COUNTERS, Count, Measurement, Metric, Run, Work
+from pytest_gpubudget.model.gpu_time import GpuTime
+from pytest_gpubudget.model.measurement import (
+    COUNTERS,
+    Count,
+    LineCounts,
+    Measurement,
+    Metric,
+    Run,
+    Work,
+)
 
 #: A straggler's own part of a step exceeds the others' by this share of the step.
 _STRAGGLING = 0.15
@@ -66,6 +75,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
         gpu=worst.gpu,
         run=slowest.run and _with_all_doubts(slowest.run, [m.run for m in everyone if m.run]),
         work=_heaviest([each.work for each in everyone if each.work]),
+        gpu_time=_slowest([each.gpu_time for each in everyone if each.gpu_time]),
         items=sum(each.items or 0 for each in everyone) or None,
         losses=everyone[0].losses,
         composition=worst.composition,
@@ -144,17 +154,38 @@ def _with_all_doubts(run: Run, runs: Sequence[Run]) -> Run:
     )
 
 
+def _slowest(times: Sequence[GpuTime]) -> GpuTime | None:
+    """The others wait for it. What is not derived on any rank could make that one the slowest."""
+    if not times:
+        return None
+    slowest = max(times, key=lambda time: (time.step_s.median, time.busy_s.median))
+    not_derived = tuple(sorted({name for time in times for name in time.not_derived}))
+    return replace(slowest, not_derived=not_derived, most_s=None if not_derived else slowest.most_s)
+
+
 def _heaviest(works: Sequence[Work]) -> Work | None:
     if not works:
         return None
-    counts = {
-        name: Count(*(max(getattr(w.counts[name], end) for w in works) for end in _ENDS))
-        for name in COUNTERS
+    counted = [work.by_line for work in works if work.by_line is not None]
+    by_line = {
+        name: _most([each[name] for each in counted if name in each])
+        for name in dict.fromkeys(name for each in counted for name in each)
     }
-    return replace(max(works, key=lambda work: work.counts["operators"].median), counts=counts)
+    return replace(
+        max(works, key=lambda work: work.counts["operators"].median),
+        counts={name: _largest([work.counts[name] for work in works]) for name in COUNTERS},
+        by_line=by_line if counted else None,
+    )
 
 
-_ENDS = ("low", "median", "high")
+def _most(counters: Sequence[LineCounts]) -> LineCounts:
+    """With the lines of the rank that has most, such as the one which alone logs the loss."""
+    most = max(counters, key=lambda each: (each.count.median, each.count.high))
+    return replace(most, count=_largest([each.count for each in counters]))
+
+
+def _largest(counts: Sequence[Count]) -> Count:
+    return Count(*(max(getattr(each, end) for each in counts) for end in ("low", "median", "high")))
 
 
 def with_scaling(measurement: Measurement, alone: Measurement) -> Measurement:

@@ -31,7 +31,7 @@ from pytest_gpubudget.tracking.reach import FixtureTensors
 DEFAULT_NAME = "default"
 _TRACKED = (
     *("composition", "series", "leak", "profile", "parameters"),
-    *("sections", "snapshots", "distributed"),
+    *("sections", "snapshots", "distributed", "gpu_time"),
 )
 
 

@@ -39,6 +39,17 @@ def _bytes_sent_by_all(rank: Json) -> int | None:
     return sent
 
 
+def _on_the_link(time: Json) -> str:
+    _, waited_s = time["reasons"].get("link", (0, 0))
+    step, link = format_duration(time["step_s"][1]), format_duration(time["link_s"])
+    text = f"Predicted for {time['gpu']}: collectives take {link} of a step of {step}"
+    if not waited_s:
+        return f"{text}, hidden behind other work"
+    return (
+        f"{text}, and the card waits for {format_duration(min(waited_s, time['link_s']))} of that"
+    )
+
+
 def sentences(measurement: Json) -> Iterator[str]:
     if not (found := measurement["distributed"]):
         return
@@ -54,6 +65,8 @@ def sentences(measurement: Json) -> Iterator[str]:
     if (efficiency := found["scaling_efficiency"]) is not None:
         parts.append(f"scaling efficiency {efficiency:.0%}, {found['scaling_source']}")
     yield "; ".join(parts)
+    if (time := measurement.get("gpu_time")) and time.get("link_s"):
+        yield _on_the_link(time)
     if 0 < len(found["gpus"]) < len(found["ranks"]):
         shared = (f"{name} {format_size(size)}" for name, size in found["gpus"].items())
         yield f"By GPU, if its ranks peak at once: {', '.join(shared)}"

@@ -45,10 +45,23 @@ class Collective(NamedTuple):
     size_bytes: int
     ranks: int
     is_root: bool
+    #: Its caller goes on at once, and waits for it later.
+    is_async: bool = False
 
     @property
     def bytes_sent(self) -> float:
-        return bytes_sent(*self)
+        return bytes_sent(*self[:4])
+
+    @property
+    def link_bytes(self) -> float:
+        """What it sends or receives, whichever is more. A link carries both at once."""
+        others = self.ranks - 1
+        received = {
+            **dict.fromkeys(("broadcast", "reduce"), others > 0),
+            "gather": others * self.is_root,
+            "recv": 1,
+        }
+        return max(self.bytes_sent, self.size_bytes * received.get(self.kind, 0))
 
     @property
     def mean_bytes_sent(self) -> float:
@@ -71,15 +84,6 @@ def bytes_sent(kind: str, size_bytes: int, ranks: int, is_root: bool) -> float:
     return size_bytes * factors.get(kind, 0)
 
 
-def sent_by(func: Any, args: Sequence[Any]) -> tuple[str, int, float] | None:
-    """A collective's kind, the ranks in its group, and the bytes that this rank sends.
-
-    It takes what a dispatch mode is handed, and gives None for any other operator.
-    """
-    found = collective_of(func, args, {})
-    return found and (found.kind, found.ranks, found.bytes_sent)
-
-
 def collective_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Collective | None:
     """None if the operator is no collective."""
     namespace, name = getattr(func, "namespace", None), func.__name__.partition(".")[0]
@@ -94,7 +98,9 @@ def collective_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     with internals.DisableTorchFunction():
         size_bytes = _size(args[position])
     root = given.get("root_rank", given.get("src"))
-    return Collective(kind, size_bytes, group.size(), root == group.rank())
+    # Sending and receiving have no such argument, and nor has any other in older releases.
+    is_async = namespace == "c10d" and given.get("async_op", True)
+    return Collective(kind, size_bytes, group.size(), root == group.rank(), is_async)
 
 
 def group_of(arguments: Mapping[str, Any]) -> Any:

@@ -41,7 +41,9 @@ class FakeCollectives(TorchDispatchMode):
         self.observer = observer
 
 
-def _dispatch(mode: FakeCollectives, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _dispatch(
+    mode: FakeCollectives, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
     kwargs = kwargs or {}
     if types and any(kind.__module__.startswith("torch.distributed.") for kind in types):
         return NotImplemented  # A DTensor goes first, and its collectives come here.

@@ -17,6 +17,7 @@ from pytest_gpubudget.predict.device import dtensors, presence
 from pytest_gpubudget.predict.device.dtensors import Replacement
 from pytest_gpubudget.predict.device.redirector import Redirector, check_card
 from pytest_gpubudget.predict.device.residence import TAGS
+from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import roles
 from pytest_gpubudget.tracking import frames, internals
 
@@ -78,8 +79,21 @@ class _Cuda:
     def device_count(self) -> int:
         return (roles.local_place() or (0, 1))[1]
 
+    def Event(self) -> Any:
+        """FSDP waits for one only so that the host is at most two layers ahead of the card."""
+        event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event.synchronize = _catch_up
+        return event
+
     def __getattr__(self, name: str) -> Any:
         return getattr(torch.cuda, name)
+
+
+def _catch_up() -> None:
+    """Blocks that other streams have used are free again. The card still has work in hand."""
+    if (tracer := Tracer.current) is not None:
+        tracer.settle()
+        tracer.allocator.synchronize()
 
 
 def _fsdp() -> Iterator[Replacement]:

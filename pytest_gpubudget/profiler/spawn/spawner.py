@@ -61,7 +61,10 @@ class Spawner:
                 "in a torch that was built without torch.distributed",
                 not torch.distributed.is_available(),
             ),
-            ("in a process that is a rank itself", self.is_on_a_rank or roles.root_pid() is not None),
+            (
+                "in a process that is a rank itself",
+                self.is_on_a_rank or roles.root_pid() is not None,
+            ),
             ("inside another measurement", meter is not None and meter.is_measuring),
         ):
             if applies:
