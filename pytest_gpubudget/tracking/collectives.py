@@ -9,6 +9,8 @@ import torch.distributed as dist
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.operators import by_name
 
+#: Assumed, as a test does not say how its ranks are spread over machines.
+CARDS_IN_A_MACHINE = 8
 #: By operator of `c10d`: its kind, and the position of the tensors that a rank contributes.
 OPERATORS = {
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), ("all_reduce", 0)),

@@ -16,10 +16,10 @@ from pytest_gpubudget.predict.device.distributed import Arguments, changing
 from pytest_gpubudget.predict.device.fake_collectives import FakeCollectives, Observer
 from pytest_gpubudget.system.patching import added, patched
 from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.collectives import CARDS_IN_A_MACHINE
 
 __tracebackhide__ = True
 
-_CARDS_IN_A_MACHINE = 8
 #: Where torch.distributed keeps what it knows of its groups.
 _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag")
 #: accelerate finds its place among the ranks once for the process, and keeps it in these.
@@ -50,7 +50,7 @@ def as_rank_0(size: int, observer: Observer) -> Iterator[None]:
 def _as_from_torchrun(size: int) -> Iterator[None]:
     """What the rank itself sets is undone too, as it would have ended with its process."""
     before = dict(os.environ)
-    on_a_machine = size if size % _CARDS_IN_A_MACHINE else _CARDS_IN_A_MACHINE
+    on_a_machine = size if size % CARDS_IN_A_MACHINE else CARDS_IN_A_MACHINE
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(size))
     os.environ.update(LOCAL_WORLD_SIZE=str(on_a_machine), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     try:
