@@ -1,8 +1,6 @@
 """Llama 3's 70 B model under FSDP on 64 H100s, for sharding.py. It needs transformers."""
 
-import pathlib
 import resource
-import time
 
 import psutil
 import pytest
@@ -65,3 +63,5 @@ def train(rank, world_size, shard):
 @pytest.mark.gpu_budget(gpu="H100", fake=True)
 def test_it(profiler, shard):
     profiler.spawn(train, shard, world_size=64)
+    peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    profiler.extra_info["host_bytes"] = peak_bytes - IMPORTS_BYTES

@@ -1,6 +1,8 @@
-"""Distributed training as people write it, for sharding.py. FAKE and RANKS say how it is run."""
+"""Distributed training as people write it, for sharding.py. RANKS is the world's size."""
 
+import json
 import os
+import time
 from functools import partial
 
 import pytest
@@ -17,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 WIDTH, LAYERS, WORDS, BATCH, LENGTH = 1024, 4, 8192, 4, 512
 HEAD = 64
 BF16 = torch.bfloat16
+RANKS = int(os.environ.get("RANKS", 4))
 
 
 class Block(nn.Module):
@@ -56,7 +59,7 @@ def ddp(rank, **options):
     return nn.parallel.DistributedDataParallel(Model().to(rank), device_ids=[rank], **options)
 
 
-def ddp_in_bfloat16(rank):
+def ddp_in_16_bits(rank):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
     model = ddp(rank)
@@ -139,7 +142,7 @@ def split_and_sharded(rank):
 CASES = {
     "DDP": ddp,
     "DDP, gradients in the buckets": partial(ddp, gradient_as_bucket_view=True),
-    "DDP, 16-bit buckets": ddp_in_bfloat16,
+    "DDP, 16-bit buckets": ddp_in_16_bits,
     "FullyShardedDataParallel": wrapped,
     "the same, from meta, bfloat16, recomputed": wrapped_from_meta,
     "the same, weights kept gathered": partial(
@@ -159,7 +162,7 @@ CASES = {
 }
 
 
-def train(rank, case):
+def train(rank, case, pause_s=0):
     torch.cuda.set_device(rank)
     model = CASES[case](rank)
     # A foreach step cannot mix DTensors with others, nor those of different meshes.
@@ -172,9 +175,19 @@ def train(rank, case):
         functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
+        time.sleep(pause_s)
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.gpu_budget(gpu="H100", fake=bool(os.environ.get("FAKE")), rerun=False)
-def test_it(profiler, case):
-    profiler.spawn(train, case, world_size=int(os.environ.get("RANKS", 4)))
+@pytest.mark.gpu_budget(gpu="H100", fake=True)
+def test_predicted(profiler, case):
+    profiler.spawn(train, case, world_size=RANKS)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_real(profiler, case):
+    """Until NCCL's watchdog has looked, as it does ten times a second, DDP's first buckets live."""
+    result = profiler.spawn(train, case, 0.4, world_size=RANKS)
+    with open("real.jsonl", "a") as file:
+        print(json.dumps([case, result.returned]), file=file)

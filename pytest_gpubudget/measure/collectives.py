@@ -154,7 +154,7 @@ class Collectives:
 
 
 class UntimedCollectives(Collectives):
-    """Those of a rank that stands for all, which send nothing. The fake world hands each to `see`."""
+    """Those of a rank that stands for all, which send nothing. Each is handed to `see`."""
 
     is_timed = False
 

@@ -44,11 +44,11 @@ def standing_for_all(measurement: Measurement, size: int, metric: Metric) -> Mea
     """From rank 0 alone, where the others are taken to do as it does."""
     merged = _merged([(Part(0, "cpu", [measurement]), measurement)], size, metric)
     assert merged.distributed is not None
-    talk = measurement.communication
+    sent = measurement.communication.bytes_sent_by_all if measurement.communication else None
     return replace(
         merged,
         items=measurement.items and measurement.items * size,
-        distributed=replace(merged.distributed, bytes_sent=talk and talk.bytes_sent_by_all),
+        distributed=replace(merged.distributed, bytes_sent=sent),
     )
 
 

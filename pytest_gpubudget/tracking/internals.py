@@ -41,7 +41,7 @@ _NAMES = {
         _cuda_get_conv_benchmark_empty_cache _cuda_hasPrimaryContext _cuda_memoryStats
         _cuda_resetPeakMemoryStats""",
     "torch._C:_autograd": "_get_sequence_nr _profiler_enabled",
-    "torch._C:_distributed_c10d": """FakeProcessGroup FileStore PrefixStore
+    "torch._C:_distributed_c10d": """FakeProcessGroup FileStore HashStore PrefixStore Reducer
         _create_work_from_future _register_process_group _resolve_process_group
         _unregister_all_process_groups""",
     "torch._C:_dynamo.eval_frame": "set_eval_frame",

@@ -80,7 +80,7 @@ def _without_cards(arguments: Arguments) -> None:
 @contextmanager
 def _placing_buckets() -> Iterator[None]:
     """DDP makes its buckets in C++, beside the weights. No torch function says where that is."""
-    start, rebuild = dist.Reducer.__init__, internals.find("rebuild_buckets")
+    start, rebuild = internals.Reducer.__init__, internals.find("rebuild_buckets")
     #: By the id of a reducer, which takes no attributes: a weight of its model.
     weights: dict[int, weakref.ref[torch.Tensor]] = {}
 
@@ -95,7 +95,7 @@ def _placing_buckets() -> Iterator[None]:
             return rebuild(reducer)
 
     with (
-        added(dist.Reducer, "__init__", start_beside),
+        added(internals.Reducer, "__init__", start_beside),
         added(*internals.place("rebuild_buckets"), rebuild_beside),
     ):
         yield

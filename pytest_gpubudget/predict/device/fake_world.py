@@ -64,7 +64,8 @@ def _as_from_torchrun(size: int) -> Iterator[None]:
 @contextmanager
 def _without_other_groups() -> Iterator[None]:
     names = dict(internals.find("pg_names"))
-    fresh = {name: {} for name in _TABLES} | {"world": internals.World(), "group_count": 0}
+    fresh: dict[str, object] = {name: {} for name in _TABLES}
+    fresh |= {"world": internals.World(), "group_count": 0}
     with ExitStack() as stack:
         for name, value in (fresh | dict.fromkeys(("backend", "default_pg_init_method"))).items():
             stack.enter_context(internals.replaced(name, value))
@@ -114,7 +115,7 @@ def _with_fake_groups(size: int) -> Iterator[None]:
         if is_over:  # A module that was imported meanwhile has kept this function.
             dist.init_process_group(*args, **kwargs)
         elif not dist.is_initialized():
-            start("fake", store=dist.HashStore(), rank=0, world_size=size)
+            start("fake", store=internals.HashStore(), rank=0, world_size=size)
 
     def make_it_fake(arguments: Arguments) -> None:
         arguments.update(backend=dist.Backend("fake"), backend_options=None, device_id=None)

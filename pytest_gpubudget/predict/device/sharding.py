@@ -81,7 +81,7 @@ class _Cuda:
 
     def Event(self) -> Any:
         """FSDP waits for one only so that the host is at most two layers ahead of the card."""
-        event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event: Any = torch.cuda.Event()
         event.synchronize = _catch_up
         return event
 
