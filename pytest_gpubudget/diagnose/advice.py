@@ -192,19 +192,20 @@ def _on_communication(measurement: Measurement) -> Iterator[Item]:
     if found is None or run is None or len(talks) < 2:
         return
     # The rank that arrives last waits for nobody, so its time is that of the transfers.
-    least, most = min(talks, key=lambda t: t.share), max(talk.share for talk in talks)
-    if found.straggler is not None and most - least.share >= _WORTHWHILE:
+    shares = [talk.share or 0.0 for talk in talks]
+    least, most = min(shares), max(shares)
+    if found.straggler is not None and most - least >= _WORTHWHILE:
         text = (
             f"even out the work: the others wait for rank {found.straggler} for "
-            f"{most - least.share:.0%} of a step"
+            f"{most - least:.0%} of a step"
         )
-        yield Item("straggler", text, saving_s=(most - least.share) * run.step_s)
-    if least.share >= _TALKATIVE:
+        yield Item("straggler", text, saving_s=(most - least) * run.step_s)
+    if least >= _TALKATIVE:
         how = "accumulate gradients over two batches under no_sync(), or double each rank's batch"
-        if "all_gather" in least.calls and "reduce_scatter" in least.calls:
+        if {"all_gather", "reduce_scatter"} <= talks[shares.index(least)].calls.keys():
             how = "double each rank's batch, or communicate in bfloat16 by FSDP's mixed precision"
-        text = f"communication takes {least.share:.0%} of a step: {how}"
-        yield Item("communication", text, saving_s=least.share * run.step_s / 2)
+        text = f"communication takes {least:.0%} of a step: {how}"
+        yield Item("communication", text, saving_s=least * run.step_s / 2)
 
 
 def _on_time(measurement: Measurement) -> Iterator[Item]:

@@ -90,3 +90,5 @@ class GpuTime:
     gains: dict[str, Gain]
     #: Of one step.
     timeline: tuple[Stretch, ...]
+    #: What the collectives of a mean step take, hidden or not. `reasons` has what is not hidden.
+    link_s: _Amount = 0.0

@@ -78,7 +78,8 @@ class Tracer(Tracker):
         self.card = card
         self.composites = Composites(card, self.would_run_there)
         self.launcher = Launcher(card, self)
-        self.on_launch = self.launcher.account
+        self.on_launch, self._traffic = self.launcher.account, self.launcher.traffic
+        self._traffic.is_on_a_side_stream = lambda: STREAM.number != 0
         settings = tuning.from_environment(os.environ)
         self.allocator = Allocator(settings)
         self.tune(settings)
@@ -312,6 +313,8 @@ class Tracer(Tracker):
             needs_lt = _HAS_LT_WORKSPACE and _adds_a_bias(operator, args)
             self.backlog.append((self._carry_out, (plan, new, needs_lt, at)))
         if operator.pricing is not None and self.work.readers:
+            if self._traffic.in_flight:
+                self._traffic.need(inputs)
             if not on_device:
                 price = self.launcher.crossing
             else:

@@ -8,7 +8,7 @@ import torch
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.time.launches import Launch, Launches
 from pytest_gpubudget.predict.time.timeline import GpuSteps
-from pytest_gpubudget.tracking import collectives
+from pytest_gpubudget.predict.time.traffic import Traffic
 from pytest_gpubudget.tracking.ledger import Line, Use
 from pytest_gpubudget.tracking.operators import Operator, are_ordinary, by_name, tensors_in
 from pytest_gpubudget.tracking.tracker import Tracker
@@ -32,17 +32,18 @@ class Launcher:
         self._readers: list[GpuSteps] = []
         self._work, self._origins, self._backlog = tracker.work, tracker.origins, tracker.backlog
         self._ledger = tracker.ledger
+        self.traffic = Traffic(self.launches, self._ledger, self._arrive)
 
     def steps(self) -> GpuSteps:
         return GpuSteps(self.launches, self._readers)
 
     def pricing(self, operator: Operator) -> Any:
         """What gives the launch of a call on the device; None if the operator never has one."""
-        if "c10d" in (operator.label or "") or (operator.label or "").startswith("_dtensor"):
-            return self._collective
-        if operator.reads_from is None or operator.name in _NO_KERNEL:
+        if operator.name in _NO_KERNEL:
             return None
-        if torch.Tag.inplace_view in operator.func.tags:
+        if "c10d" in (operator.label or "") or (operator.label or "").startswith("_dtensor"):
+            return self.traffic.of_collective
+        if operator.reads_from is None or torch.Tag.inplace_view in operator.func.tags:
             return None
         if operator.name in _COPIES:
             return self._copy
@@ -75,14 +76,12 @@ class Launcher:
                 self.transfer("copy to the device", index.nbytes)
         return self.launches.of_operator(operator, args, kwargs, result, *uses)
 
-    def _collective(self, operator: Operator, args: Any, kwargs: Any, *_: Any) -> Launch | None:
-        """DDP and FSDP hide theirs behind other work. Tensor parallelism has to wait."""
-        if (found := collectives.collective_of(operator.func, args, kwargs)) is None:
-            return None
-        is_in_a_layer = operator.func.namespace in collectives.FUNCTIONAL
-        is_sharded = found.kind in ("all_gather", "reduce_scatter")
-        overlaps = not is_in_a_layer and (is_sharded or self._origins.phase() == "backward")
-        return self.launches.of_collective(found.kind, found.ranks, found.bytes_sent, overlaps)
+    def _arrive(self, collective: Launch) -> None:
+        self._backlog.append((self._wait_for, (collective,)))
+
+    def _wait_for(self, collective: Launch) -> None:
+        for reader in self._readers:
+            reader.wait_for(collective)
 
     def transfer(self, label: str, size_bytes: int) -> None:
         """A copy over the bus that no operator shows, and that the host waits for."""

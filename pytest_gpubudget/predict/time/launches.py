@@ -43,7 +43,7 @@ class Launch:
 
     __slots__ = (
         *("busy_s", "counts", "host_reason", "host_s", "kernels", "label", "largest", "link_s"),
-        *("not_derived", "reasons", "waits"),
+        *("is_prefetched", "not_derived", "reasons", "waits"),
     )
 
     def __init__(self, label: str, host_s: float, reasons: dict[Reason, float]) -> None:
@@ -56,6 +56,8 @@ class Launch:
         self.waits = False
         #: Of a collective, which the card's kernels do not have to wait for.
         self.link_s = 0.0
+        #: It need not wait for the kernels that were launched before it.
+        self.is_prefetched = False
         #: What it adds to the counters.
         self.counts: dict[str, int] = {}
         self.not_derived: str | None = None
@@ -167,11 +169,11 @@ class Launches:
         launch.counts = {"cache_flushes": 1, "segments": segments}
         return launch
 
-    def of_collective(self, kind: str, ranks: int, sent_bytes: float, overlaps: bool) -> Launch:
+    def of_collective(self, kind: str, ranks: int, size_bytes: float, overlaps: bool) -> Launch:
         """By the ring algorithm, with all the cards on one link."""
         link, seconds = self.card.speeds and self.card.speeds.link, 0.0
         if link and ranks > 1:
-            seconds = sent_bytes / (link * 1e9 * PAYLOAD) + _HOP_S * (ranks - 1).bit_length()
+            seconds = size_bytes / (link * 1e9 * PAYLOAD) + _HOP_S * (ranks - 1).bit_length()
         launch = Launch(kind, self.launch_s, {} if overlaps else {"link": seconds})
         launch.link_s = seconds * overlaps
         if not link and ranks > 1:

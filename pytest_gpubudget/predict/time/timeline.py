@@ -68,6 +68,7 @@ class GpuSteps:
         self._kernels: _Totals[str] = _Totals()
         self._gains = Gains(self._launches)
         self._not_derived: set[str] = set()
+        self._linked_s = 0.0
 
     def _rewind(self) -> None:
         #: Until when each is taken.
@@ -77,6 +78,11 @@ class GpuSteps:
         self._lost_s, self._wait = 0.0, [0.0, 0.0]
         #: The account of the latest collective that the card did not wait for.
         self._sending = [0.0, 0.0]
+        #: When each of those ends, with its account; and the latest of a running backward pass.
+        self._arrivals: dict[Launch, tuple[float, list[float]]] = {}
+        self._reducing: Launch | None = None
+        #: When the card last began to use a result. FSDP gathers the next layer from then on.
+        self._needed_s = 0.0
         self._drawing: list[drawing.Launched] | None = None
         self._in_step: dict[_Key, list[float]] = {}
 
@@ -90,6 +96,9 @@ class GpuSteps:
         if (account := self._in_step.get(key := (launch, line, layer, phase))) is None:
             account = self._in_step[key] = [0, 0.0]
         account[0] += 1
+        if self._reducing is not None and phase != "backward":
+            self.wait_for(self._reducing)
+            self._reducing = None
         began_s = self._host_s
         self._launching_s += launch.host_s
         self._host_s = host_s = began_s + launch.host_s
@@ -103,13 +112,23 @@ class GpuSteps:
         self._card_s += launch.busy_s
         self._busy_s += launch.busy_s
         if launch.link_s:
-            self._link_s = max(self._link_s, self._card_s) + launch.link_s
-            self._sending = account
+            ready_s = max(host_s, self._needed_s) if launch.is_prefetched else self._card_s
+            self._link_s = max(self._link_s, ready_s) + launch.link_s
+            self._sending, self._arrivals[launch] = account, (self._link_s, account)
+            self._reducing = launch if phase == "backward" else None
         elif launch.waits:
             self._lost_s, self._wait, self._host_s = self._card_s - host_s, account, self._card_s
         if self._drawing is not None and len(self._drawing) < _MOST_DRAWN:
             ends = self._host_s, self._card_s, self._link_s
             self._drawing.append((launch, layer, phase, began_s, *ends))
+
+    def wait_for(self, collective: Launch) -> None:
+        """The card's next kernel needs its result."""
+        end_s, account = self._arrivals.pop(collective, (0.0, self._sending))
+        if end_s > max(self._card_s, self._host_s):
+            account[1] += end_s - self._card_s
+            self._card_s = end_s
+        self._needed_s = self._card_s
 
     def end_step(self) -> None:
         if self not in self._readers:
@@ -140,6 +159,7 @@ class GpuSteps:
             for reason, seconds in launch.reasons.items():
                 reasons.add(reason, calls * seconds, 0.0)
             reasons.add("link" if launch.link_s else launch.host_reason, 0.0, idle_s)
+            self._linked_s += calls * (launch.link_s or launch.reasons.get("link", 0.0))
             self._kernels.add(launch.label, busy_s, idle_s)
             if line is not None:
                 self._lines.add(line, busy_s, idle_s)
@@ -190,6 +210,7 @@ class GpuSteps:
                 count, *[*map(statistics.fmean, zip(*steps, strict=True))][1:]
             ),
             timeline=self._drawn,
+            link_s=_rounded(self._linked_s / count),
         )
 
 
