@@ -5,8 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pytest_gpubudget.model.details import Distributed, Rank
-from pytest_gpubudget.model.measurement import COUNTERS, Count, Measurement, Metric, Run, Work
+from pytest_gpubudget.model.details import Communication, Distributed, Rank
+from pytest_gpubudget.model.gpu_time import GpuTime
+from pytest_gpubudget.model.measurement import (
+    COUNTERS,
+    Count,
+    LineCounts,
+    Measurement,
+    Metric,
+    Run,
+    Work,
+)
 
 #: A straggler's own part of a step exceeds the others' by this share of the step.
 _STRAGGLING = 0.15
@@ -31,6 +40,18 @@ def merge(parts: Sequence[Part], metric: Metric) -> list[Measurement]:
     return [_merged(pairs, len(parts), metric) for pairs in by_name.values()]
 
 
+def standing_for_all(measurement: Measurement, size: int, metric: Metric) -> Measurement:
+    """From rank 0 alone, where the others are taken to do as it does."""
+    merged = _merged([(Part(0, "cpu", [measurement]), measurement)], size, metric)
+    assert merged.distributed is not None
+    sent = measurement.communication.bytes_sent_by_all if measurement.communication else None
+    return replace(
+        merged,
+        items=measurement.items and measurement.items * size,
+        distributed=replace(merged.distributed, bytes_sent=sent),
+    )
+
+
 def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric) -> Measurement:
     everyone = [measurement for _, measurement in pairs]
     part, worst = max(pairs, key=lambda pair: pair[1].memory.severity(metric))
@@ -38,7 +59,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
     straggler = _straggler(ranks)
     slowest = max(everyone, key=lambda each: each.run.cost_s if each.run else 0)
     # The other ranks' profiles would only show that they wait for the one that works longest.
-    busiest = max(everyone, key=_own_s)
+    busiest = max(everyone, key=lambda each: _own_s(each.communication))
     leaks = [each.leak for each in everyone if each.leak]
     growth = [each.host.growth_bytes for each in everyone if each.host.growth_bytes is not None]
     gpus: Counter[str] = Counter()
@@ -46,7 +67,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
         if measurement.memory.source == "measured":
             gpus[rank.device] += rank.peak_allocated_bytes or 0
     talks = [rank.communication for rank in ranks if rank.communication]
-    share = statistics.fmean(talk.share for talk in talks) if talks else None
+    share = _mean([talk.share for talk in talks])
     return replace(
         slowest,
         memory=replace(worst.memory, worst=f"rank {part.rank} of {size}"),
@@ -54,6 +75,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
         gpu=worst.gpu,
         run=slowest.run and _with_all_doubts(slowest.run, [m.run for m in everyone if m.run]),
         work=_heaviest([each.work for each in everyone if each.work]),
+        gpu_time=_slowest([each.gpu_time for each in everyone if each.gpu_time]),
         items=sum(each.items or 0 for each in everyone) or None,
         losses=everyone[0].losses,
         composition=worst.composition,
@@ -73,7 +95,7 @@ def _merged(pairs: Sequence[tuple[Part, Measurement]], size: int, metric: Metric
             ranks=ranks,
             worst_rank=part.rank,
             gpus=dict(gpus),
-            collective_s=statistics.fmean(talk.seconds for talk in talks) if talks else None,
+            collective_s=_mean([talk.seconds for talk in talks]),
             collective_share=share,
             bytes_sent=sum(talk.bytes_sent for talk in talks) if talks else None,
             straggler=straggler,
@@ -97,19 +119,24 @@ def _rank(part: Part, measurement: Measurement) -> Rank:
     )
 
 
-def _own_s(measurement: Measurement) -> float:
-    talk = measurement.communication
-    return talk.step_s - talk.seconds if talk else 0.0
+def _mean(figures: Sequence[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _own_s(talk: Communication | None) -> float:
+    """The part of a step outside collectives."""
+    return (talk.step_s or 0.0) - (talk.seconds or 0.0) if talk else 0.0
 
 
 def _straggler(ranks: Sequence[Rank]) -> int | None:
     talks = {rank.rank: rank.communication for rank in ranks if rank.communication}
     if len(talks) < 2 or not any(talk.calls for talk in talks.values()):
         return None
-    own_s = {rank: talk.step_s - talk.seconds for rank, talk in talks.items()}
+    own_s = {rank: _own_s(talk) for rank, talk in talks.items()}
     last = max(own_s, key=own_s.__getitem__)
     usual_s = statistics.median(seconds for rank, seconds in own_s.items() if rank != last)
-    return last if own_s[last] - usual_s >= _STRAGGLING * talks[last].step_s else None
+    return last if own_s[last] - usual_s >= _STRAGGLING * (talks[last].step_s or 0.0) else None
 
 
 def _with_all_doubts(run: Run, runs: Sequence[Run]) -> Run:
@@ -127,17 +154,38 @@ def _with_all_doubts(run: Run, runs: Sequence[Run]) -> Run:
     )
 
 
+def _slowest(times: Sequence[GpuTime]) -> GpuTime | None:
+    """The others wait for it. What is not derived on any rank could make that one the slowest."""
+    if not times:
+        return None
+    slowest = max(times, key=lambda time: (time.step_s.median, time.busy_s.median))
+    not_derived = tuple(sorted({name for time in times for name in time.not_derived}))
+    return replace(slowest, not_derived=not_derived, most_s=None if not_derived else slowest.most_s)
+
+
 def _heaviest(works: Sequence[Work]) -> Work | None:
     if not works:
         return None
-    counts = {
-        name: Count(*(max(getattr(w.counts[name], end) for w in works) for end in _ENDS))
-        for name in COUNTERS
+    counted = [work.by_line for work in works if work.by_line is not None]
+    by_line = {
+        name: _most([each[name] for each in counted if name in each])
+        for name in dict.fromkeys(name for each in counted for name in each)
     }
-    return replace(max(works, key=lambda work: work.counts["operators"].median), counts=counts)
+    return replace(
+        max(works, key=lambda work: work.counts["operators"].median),
+        counts={name: _largest([work.counts[name] for work in works]) for name in COUNTERS},
+        by_line=by_line if counted else None,
+    )
 
 
-_ENDS = ("low", "median", "high")
+def _most(counters: Sequence[LineCounts]) -> LineCounts:
+    """With the lines of the rank that has most, such as the one which alone logs the loss."""
+    most = max(counters, key=lambda each: (each.count.median, each.count.high))
+    return replace(most, count=_largest([each.count for each in counters]))
+
+
+def _largest(counts: Sequence[Count]) -> Count:
+    return Count(*(max(getattr(each, end) for each in counts) for end in ("low", "median", "high")))
 
 
 def with_scaling(measurement: Measurement, alone: Measurement) -> Measurement:

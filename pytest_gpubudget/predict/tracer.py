@@ -48,7 +48,7 @@ _LAYERS = {
 }
 #: These releases keep one for cuBLASLt. Later ones lend it cuBLAS's.
 _HAS_LT_WORKSPACE, _LT_WORKSPACE_BYTES = (2, 9) <= RELEASE < (2, 13), 2**20
-_TORCHS_OWN = ("torch.distributed.", "torch.nested.", "torch._subclasses.")
+_TORCHS_OWN = ("torch.nested.", "torch._subclasses.")
 _UNUSUAL = "sparse, nested and subclass tensors"
 
 
@@ -78,7 +78,8 @@ class Tracer(Tracker):
         self.card = card
         self.composites = Composites(card, self.would_run_there)
         self.launcher = Launcher(card, self)
-        self.on_launch = self.launcher.account
+        self.on_launch, self._traffic = self.launcher.account, self.launcher.traffic
+        self._traffic.is_on_a_side_stream = lambda: STREAM.number != 0
         settings = tuning.from_environment(os.environ)
         self.allocator = Allocator(settings)
         self.tune(settings)
@@ -125,6 +126,8 @@ class Tracer(Tracker):
     def looks_inside(self, types: Sequence[type]) -> bool:
         """Those that wrap plain tensors, but for torch's own, which also run on fake tensors."""
         wrappers = [kind for kind in types if hasattr(kind, "__tensor_flatten__")]
+        if any(kind.__module__.startswith("torch.distributed.") for kind in wrappers):
+            return True  # A DTensor's operators on its own part, and its collectives.
         if all(kind.__module__.startswith(_TORCHS_OWN) for kind in wrappers):
             return False
         return not fake.stands_in_for_compiled_code()  # Which would fuse what they do.
@@ -310,6 +313,8 @@ class Tracer(Tracker):
             needs_lt = _HAS_LT_WORKSPACE and _adds_a_bias(operator, args)
             self.backlog.append((self._carry_out, (plan, new, needs_lt, at)))
         if operator.pricing is not None and self.work.readers:
+            if self._traffic.in_flight:
+                self._traffic.need(inputs)
             if not on_device:
                 price = self.launcher.crossing
             else:

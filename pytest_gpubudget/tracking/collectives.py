@@ -9,6 +9,8 @@ import torch.distributed as dist
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.operators import by_name
 
+#: Assumed, as a test does not say how its ranks are spread over machines.
+CARDS_IN_A_MACHINE = 8
 #: By operator of `c10d`: its kind, and the position of the tensors that a rank contributes.
 OPERATORS = {
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), ("all_reduce", 0)),
@@ -45,10 +47,29 @@ class Collective(NamedTuple):
     size_bytes: int
     ranks: int
     is_root: bool
+    #: Its caller goes on at once, and waits for it later.
+    is_async: bool = False
 
     @property
     def bytes_sent(self) -> float:
-        return bytes_sent(*self)
+        return bytes_sent(*self[:4])
+
+    @property
+    def link_bytes(self) -> float:
+        """What it sends or receives, whichever is more. A link carries both at once."""
+        others = self.ranks - 1
+        received = {
+            **dict.fromkeys(("broadcast", "reduce"), others > 0),
+            "gather": others * self.is_root,
+            "recv": 1,
+        }
+        return max(self.bytes_sent, self.size_bytes * received.get(self.kind, 0))
+
+    @property
+    def mean_bytes_sent(self) -> float:
+        """Over the ranks of its group, one of which is the root."""
+        by_root, by_another = (bytes_sent(*self[:3], is_root) for is_root in (True, False))
+        return (by_root + (self.ranks - 1) * by_another) / self.ranks
 
 
 def bytes_sent(kind: str, size_bytes: int, ranks: int, is_root: bool) -> float:
@@ -65,15 +86,6 @@ def bytes_sent(kind: str, size_bytes: int, ranks: int, is_root: bool) -> float:
     return size_bytes * factors.get(kind, 0)
 
 
-def sent_by(func: Any, args: Sequence[Any]) -> tuple[str, int, float] | None:
-    """A collective's kind, the ranks in its group, and the bytes that this rank sends.
-
-    It takes what a dispatch mode is handed, and gives None for any other operator.
-    """
-    found = collective_of(func, args, {})
-    return found and (found.kind, found.ranks, found.bytes_sent)
-
-
 def collective_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Collective | None:
     """None if the operator is no collective."""
     namespace, name = getattr(func, "namespace", None), func.__name__.partition(".")[0]
@@ -88,7 +100,9 @@ def collective_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     with internals.DisableTorchFunction():
         size_bytes = _size(args[position])
     root = given.get("root_rank", given.get("src"))
-    return Collective(kind, size_bytes, group.size(), root == group.rank())
+    # Sending and receiving have no such argument, and nor has any other in older releases.
+    is_async = namespace == "c10d" and given.get("async_op", True)
+    return Collective(kind, size_bytes, group.size(), root == group.rank(), is_async)
 
 
 def group_of(arguments: Mapping[str, Any]) -> Any:
