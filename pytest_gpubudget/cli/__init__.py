@@ -32,10 +32,23 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: Any, about: str) -> Any:
-        found = commands.add_parser(name, help=about, description=about)
+    def command(name: str, run: Any, about: str, **options: Any) -> Any:
+        found = commands.add_parser(name, help=about, description=about, **options)
         found.set_defaults(run=run)
         return found.add_argument
+
+    about = "measure a script as it is; 1 if it is over --mb or does not fit the card"
+    usage = "%(prog)s [--gpu=NAME] [--mb=SIZE] [--fake] [--steps=N] [-o PATH] [-m] SCRIPT [ARG ...]"
+    # Without abbreviations, as those could be the script's own options.
+    add = command("run", _run, about, usage=usage, allow_abbrev=False)
+    about = "the card to predict for. Default: this machine's GPU is measured, or else an A100"
+    add("--gpu", metavar="NAME", help=f"{about} is predicted")
+    add("--mb", metavar="SIZE", help="ceiling on the allocated peak: MiB, or text such as 70GiB")
+    add("--fake", action="store_true", help="tensors have no data, so a model of any size runs")
+    add("--steps", type=int, metavar="N", help="end the script after N optimizer steps")
+    add("-o", "--output", action="append", default=[], metavar="[FORMAT:]PATH", help=_FORMATS)
+    add("-m", dest="module", action="store_true", help="SCRIPT is a module, as for python -m")
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and all its own arguments")
 
     add = command("report", _report, "show a saved JSON report, or write it in other formats")
     add("saved", type=Path, metavar="REPORT")
@@ -87,6 +100,17 @@ def _show(document: dict[str, Any], outputs: Sequence[tuple[str, Path]], table: 
             print(f"Wrote the report {path}")
     except (ArithmeticError, LookupError, ValueError) as error:
         raise ReportError(f"The report has figures that do not fit together ({error!r})") from None
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from pytest_gpubudget.cli import run
+
+    command, plan = run.command_of(arguments), run.plan_of(arguments)
+    outputs = _outputs(arguments.output, Path(command[0]))
+    status, report = run.run(command, arguments.module, plan)
+    if report is not None:
+        _show(report, outputs, table=False)
+    return status
 
 
 def _report(arguments: argparse.Namespace) -> int:

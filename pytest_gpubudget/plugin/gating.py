@@ -22,7 +22,7 @@ from pytest_gpubudget.model.errors import RunError
 from pytest_gpubudget.model.measurement import Measurement
 from pytest_gpubudget.model.settings import Settings
 from pytest_gpubudget.plugin import RECORD, marker, options
-from pytest_gpubudget.plugin.failures import failure_of, out_of_memory, strictness_of
+from pytest_gpubudget.plugin.failures import failure_of, strictness_of
 from pytest_gpubudget.plugin.fresh.deferred import Deferred
 from pytest_gpubudget.plugin.fresh.runs import FreshRuns
 from pytest_gpubudget.plugin.health import Health
@@ -161,8 +161,11 @@ class Gating(Observer):
 
     def decide(self, case: Case, meter: Meter, error: BaseException | None) -> str | None:
         if error is not None:
+            from pytest_gpubudget.runs.out_of_memory import out_of_memory
+
             judgement = Judgement(case.measurements, case.against)
-            judgement.add(out_of_memory(case.item, meter, case.settings, error))
+            file, device, budget = case.item.path, meter.backend.device, case.settings.budget_bytes
+            judgement.add(out_of_memory(error, str(file), device, meter.final_bytes, budget))
             return self.keep(case, judgement)
         trial = Trial(case.measurements, case.settings, NoRuns(_Later), case.against)
         try:
