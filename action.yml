@@ -8,6 +8,9 @@ inputs:
   against:
     description: With mode against, the git revision to compare with, such as origin/main
     default: ""
+  all:
+    description: With true, tests without a marker are measured too
+    default: "false"
   args:
     description: More arguments for pytest, quoted as for a shell; nothing in them is expanded
     default: ""
@@ -42,6 +45,7 @@ runs:
       env:
         GPUBUDGET_MODE: ${{ inputs.mode }}
         GPUBUDGET_AGAINST: ${{ inputs.against }}
+        GPUBUDGET_ALL: ${{ inputs.all }}
         GPUBUDGET_ARGS: ${{ inputs.args }}
         GPUBUDGET_BASELINES: ${{ inputs.baselines }}
         GPUBUDGET_PYTHON: ${{ inputs.python }}
@@ -52,6 +56,11 @@ runs:
           update) set -- --update-baselines ;;
           against) set -- "--gpu-budget-against=$GPUBUDGET_AGAINST" ;;
           *) echo "::error::mode has to be check, update or against"; exit 2 ;;
+        esac
+        case "$GPUBUDGET_ALL" in
+          true) set -- "$@" --gpu-budget-all ;;
+          false) ;;
+          *) echo "::error::all has to be true or false"; exit 2 ;;
         esac
         echo "reports=$out/reports" >> "$GITHUB_OUTPUT"
         status=0

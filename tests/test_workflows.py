@@ -105,20 +105,21 @@ def run_action(suite, size, **given):
 
 
 def test_the_action_records_checks_and_hands_over_what_accepts_a_change(suite):
-    suite.write("@pytest.mark.gpu_budget(mb=99)\ndef test_it(): mib(knob('SIZE', 0))")
+    suite.write("def test_it(): mib(knob('SIZE', 0))")
     args = "--gpu-budget-gpu=none -k 'it or $(touch expanded)' --gpu-budget-device=cpu"
     assert run_action(suite, 4, mode="neither") == (2, {})
+    assert run_action(suite, 4, all="yes") == (2, {})
     assert run_action(suite, 4, args=args)[0] == pytest.ExitCode.USAGE_ERROR
     assert not (suite.path / "expanded").exists()
 
     args = args.replace("$(touch expanded)", "other")
-    status, outputs = run_action(suite, 4, mode="update", args=args)
+    status, outputs = run_action(suite, 4, mode="update", args=args, all="true")
     assert status == 0 and (outputs["baselines"] / "memory/cpu/test_it.json").exists()
-    status, outputs = run_action(suite, 8, args=args)
+    status, outputs = run_action(suite, 8, args=args, all="true")
     assert status == 1
     assert {path.name for path in outputs["reports"].iterdir()} == {
         "gpu-budget.json",
         "gpu-budget.html",
     }
     shutil.copytree(outputs["baselines"], suite.path / "baselines", dirs_exist_ok=True)
-    assert suite.check(SIZE=8).tests["test_it"].verdicts["memory"] == "pass"
+    assert suite.check("--gpu-budget-all", SIZE=8).tests["test_it"].verdicts["memory"] == "pass"

@@ -66,9 +66,12 @@ def run(command: list[str], is_module: bool, plan: Plan) -> tuple[int, dict[str,
     name, outcome = command[0], ending.outcome or Outcome()
     status = 0 if outcome.was_stopped else ending.status
     status = status if status >= 0 else 128 - status  # As a shell reports a signal.
+    status = 2 if outcome.obstacle else status
     heading = f"{name} {_how_it_ended(ending)}"
     measurement = outcome.measurement
-    if measurement is None or not (measurement.memory.peak_allocated_bytes or outcome.out_of_memory):
+    if measurement is None or not (
+        measurement.memory.peak_allocated_bytes or outcome.out_of_memory
+    ):
         print(f"gpubudget run: {inert(heading)}. {_what_is_known(ending, plan)}", file=sys.stderr)
         return status or 2, None
     judgement = _judged(measurement, outcome, plan.settings, is_whole=not status)
@@ -133,7 +136,9 @@ def _so_far(progress: Progress) -> str:
         return "no optimizer step yet"
     text = counted(progress.steps, "optimizer step")
     text += f", peak {format_size(progress.peak_bytes)}" if progress.peak_bytes else ""
-    return text + (f", predicted for {progress.card}" if progress.peak_bytes and progress.card else "")
+    return text + (
+        f", predicted for {progress.card}" if progress.peak_bytes and progress.card else ""
+    )
 
 
 def _show_progress(progress: Progress, seconds: float) -> None:

@@ -113,8 +113,10 @@ def pytest_configure(config: pytest.Config) -> None:
         plugins.register(judge := Gating(config), _OBSERVER)
         if redirection is not None and not redirection.is_for_all:
             from pytest_gpubudget.plugin.stand_in.bystanders import Bystanders
+            from pytest_gpubudget.plugin.unmarked.fallback import Fallback
 
-            plugins.register(bystanders := Bystanders(config, redirection))
+            kind = Fallback if option.gpubudget_all else Bystanders
+            plugins.register(bystanders := kind(config, redirection))
             judge.fresh.left_out.append(bystanders)
     if hasattr(config, "workerinput") or (world and world.rank):  # One process writes and reports.
         return
@@ -143,7 +145,9 @@ def pytest_runtest_makereport(
     report = yield
     if RECORD in item.stash or marker.is_measured(item):
         record = item.stash.get(RECORD, {}) if report.when == "call" else {}
-        if report.skipped:
+        if marker.is_unmarked(item):
+            report.gpubudget_unmarked = True  # type: ignore[attr-defined]
+        elif report.skipped:
             from pytest_gpubudget.plugin.reasons import wants_a_gpu
 
             record = record | ({"skipped_for_gpu": True} if wants_a_gpu(item, report) else {})

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpubudget.model.checks import Finding
+from pytest_gpubudget.plugin import marker
 
 if TYPE_CHECKING:
     from pytest_gpubudget.tracking.reach import FixtureTensors
@@ -59,8 +60,10 @@ class SharedFixtures:
         self._inherited.clear()
         self.warnings = []
         names, cls = getattr(item, "fixturenames", ()), getattr(item, "cls", None)
+        passed_over = self._passed_over(item)
         for source, original in self._originals.items():
-            if source is not cls and getattr(source, "argname", None) not in names:
+            is_used = source is cls or getattr(source, "argname", None) in names
+            if not is_used or source in passed_over:
                 continue
             blocks = _blocks(source)
             if (growth := _size(blocks) - original.size_bytes) <= 0:
@@ -71,6 +74,12 @@ class SharedFixtures:
             what = "class" if isinstance(source, type) else "fixture"
             name = source.__name__ if isinstance(source, type) else source.argname
             self.warnings.append(Finding("shared_grew", what=what, name=name, size=growth))
+
+    def _passed_over(self, item: pytest.Item) -> set[object]:
+        """For an unmarked test, those that began without tensors: searching them may be slow."""
+        if not marker.is_unmarked(item):
+            return set()
+        return {source for source, original in self._originals.items() if not original.size_bytes}
 
     def _is_original(self, block: Buffer) -> bool:
         return any(id(block.owner) in original.owners for original in self._originals.values())
@@ -87,11 +96,11 @@ class SharedFixtures:
                 [block for block in blocks if id(block.owner) not in self._inherited],
                 [block for block in blocks if id(block.owner) in self._inherited],
             )
-            for name, blocks in _sources(item)
+            for name, blocks in _sources(item, self._passed_over(item))
         ]
 
 
-def _sources(item: Any) -> Iterator[tuple[str, list[Buffer]]]:
+def _sources(item: Any, passed_over: set[object]) -> Iterator[tuple[str, list[Buffer]]]:
     import torch
 
     from pytest_gpubudget.tracking.reach import reachable
@@ -99,7 +108,8 @@ def _sources(item: Any) -> Iterator[tuple[str, list[Buffer]]]:
     if not isinstance(item, pytest.Function):
         return
     for name, fixturedef in item._request._fixture_defs.items():
-        yield name, _blocks(fixturedef)
+        if fixturedef not in passed_over:
+            yield name, _blocks(fixturedef)
     if item.cls is not None:
         yield item.cls.__name__, _blocks(item.cls) + reachable([item.instance])
     # Not containers: a module's list is where earlier tests leave things.

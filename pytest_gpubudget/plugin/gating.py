@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,11 +14,11 @@ import pytest
 from pytest_gpubudget.baselines.store import Store
 from pytest_gpubudget.gate import revision
 from pytest_gpubudget.gate.judge import Scope, judge
-from pytest_gpubudget.gate.stored import StoredBaselines
+from pytest_gpubudget.gate.stored import StoredBaselines, key_for
 from pytest_gpubudget.gate.trial import Judgement, NoRuns, RunSource, Trial
 from pytest_gpubudget.model.checks import Against, Finding
 from pytest_gpubudget.model.comparison import Comparison
-from pytest_gpubudget.model.errors import RunError
+from pytest_gpubudget.model.errors import BaselineError, RunError
 from pytest_gpubudget.model.measurement import Measurement
 from pytest_gpubudget.model.settings import Settings
 from pytest_gpubudget.plugin import RECORD, marker, options
@@ -30,14 +30,24 @@ from pytest_gpubudget.plugin.observer import Observer
 from pytest_gpubudget.plugin.progress import Progress
 from pytest_gpubudget.plugin.sharing import Sharing
 from pytest_gpubudget.plugin.stand_in import redirection
+from pytest_gpubudget.plugin.unmarked.fallback import FAILED_A_CHECK
+from pytest_gpubudget.plugin.unmarked.judging import (
+    Confirmation,
+    UnmarkedTrial,
+    comparisons_that_failed,
+    used_tensors,
+)
 from pytest_gpubudget.report import junit
 from pytest_gpubudget.report.document import build_record
-from pytest_gpubudget.runs.reruns import FreshRunSource
+from pytest_gpubudget.runs.reruns import FreshRunSource, Request
 
 if TYPE_CHECKING:
     import torch
 
     from pytest_gpubudget.measure.meter import Meter
+
+
+_DRAWN = "nothing is compared, as Hypothesis draws other inputs in each run"
 
 
 class _Later(Exception):
@@ -60,6 +70,10 @@ class Case:
     def against(self) -> Against:
         return Against(self.environment["torch"], self.environment["against"])
 
+    def trial(self, reruns: RunSource) -> Trial:
+        kind = UnmarkedTrial if marker.is_unmarked(self.item) else Trial
+        return kind(self.measurements, self.settings, reruns, self.against)
+
 
 class Gating(Observer):
     """Judges each measured test, at once or when its fresh runs can be had."""
@@ -76,6 +90,8 @@ class Gating(Observer):
             "gpubudget_proposes", options.candidates(config) is not None
         )
         self._sharing = Sharing(config)
+        #: None where a test cannot be run again in this process alone.
+        self.confirmation: Confirmation | None = Confirmation()
         self.fresh = self.fresh_runs()
         self._deferred = Deferred(config, self.fresh)
         self.fresh.left_out += [self._sharing, self._deferred]
@@ -123,20 +139,23 @@ class Gating(Observer):
         if self.further is None:
             self._deferred.forget(item)
             _forget_properties(item)
+            item.stash[FAILED_A_CHECK] = False
         self._test_began = time.monotonic()
         yield
         self._longest_setup_s = max(self._longest_setup_s, time.monotonic() - self._test_began)
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
     def pytest_runtest_call_with_progress(self, item: pytest.Item) -> Generator[None, None, None]:
-        is_shown = self.further is None and (self.meter or marker.is_marked(item))
+        is_shown = self.further is None and marker.is_measured(item)
         with self._progress.running() if is_shown else nullcontext():
             yield
 
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
         if self.further is not None:
             return super().conclude(item, meter, error)
-        return self.decide(self.case_of(item, meter), meter, error)
+        failure = self.decide(self.case_of(item, meter), meter, error)
+        item.stash[FAILED_A_CHECK] = error is None and failure is not None
+        return failure
 
     def case_of(self, item: pytest.Item, meter: Meter, ranks: int = 1) -> Case:
         from pytest_gpubudget.devices import environment
@@ -167,17 +186,41 @@ class Gating(Observer):
             file, device, budget = case.item.path, meter.backend.device, case.settings.budget_bytes
             judgement.add(out_of_memory(error, str(file), device, meter.final_bytes, budget))
             return self.keep(case, judgement)
-        trial = Trial(case.measurements, case.settings, NoRuns(_Later), case.against)
+        if self._is_idle(case):
+            return None
+        trial = case.trial(NoRuns(_Later))
         try:
             self._judge(case, trial)
         except _Later:
-            failure = self.keep(case, trial.judgement)
-            # As plain values, since the user's may be tensors.
-            case = replace(case, extra_info=case.item.stash[RECORD]["extra_info"])
-            finish = partial(self._finish, case, self.reruns_of(case), self._sharing.cards)
-            self._deferred.add(case.item, finish, has_failed=failure is not None)
-            return failure
+            return self._defer(case, trial.judgement)
+        if self._is_doubtful(case, trial.judgement):
+            return self._defer(case, trial.judgement)
         return self.keep(case, trial.judgement)
+
+    def _is_idle(self, case: Case) -> bool:
+        """Whether it is an unmarked test with nothing to judge, now or in its baseline."""
+        if not marker.is_unmarked(case.item) or used_tensors(case.measurements):
+            return False
+        with suppress(BaselineError):  # Judging reports it.
+            key = key_for("memory", case.environment, case.item.nodeid)
+            return self._revision is not None or not self._store.get(key)
+        return False
+
+    def _is_doubtful(self, case: Case, judgement: Judgement) -> bool:
+        """Whether it has to be run again before it may fail."""
+        is_compared = marker.is_unmarked(case.item) and not self._config.option.gpubudget_update
+        return bool(is_compared and self.confirmation and comparisons_that_failed(judgement))
+
+    def _defer(self, case: Case, so_far: Judgement) -> str | None:
+        if self._is_doubtful(case, so_far):
+            doubtful = comparisons_that_failed(so_far)
+            so_far.checks = [check for check in so_far.checks if check not in doubtful]
+        failure = self.keep(case, so_far)
+        # As plain values, since the user's may be tensors.
+        case = replace(case, extra_info=case.item.stash[RECORD]["extra_info"])
+        finish = partial(self._finish, case, self.reruns_of(case), self._sharing.cards)
+        self._deferred.add(case.item, finish, has_failed=failure is not None)
+        return failure
 
     def _finish(self, case: Case, reruns: RunSource, cards: int, with_runs: bool) -> str | None:
         def without_runs(reason: str) -> str | None:
@@ -189,8 +232,19 @@ class Gating(Observer):
             return without_runs(problem) if problem else self.verdict(case, reruns)
 
     def verdict(self, case: Case, reruns: RunSource) -> str | None:
-        trial = Trial(case.measurements, case.settings, reruns, case.against)
-        return self.keep(case, self._judge(case, trial))
+        judgement = self._judge(case, case.trial(reruns))
+        if self.confirmation and self._is_doubtful(case, judgement):
+            self.confirmation.confirm(judgement, partial(self._judge_again, case, reruns))
+        return self.keep(case, judgement)
+
+    def _judge_again(self, case: Case, reruns: RunSource) -> Judgement:
+        """In this process, which has by now done whatever is done only once."""
+        if isinstance(reruns, NoRuns):
+            raise reruns.error()
+        self._progress.show("running it again")
+        measured = self.fresh.here(case.item, Request(case.item.nodeid, "memory", {}))
+        again = replace(case, measurements=list(measured.values()))
+        return self._judge(again, again.trial(reruns))
 
     def keep(self, case: Case, judgement: Judgement) -> str | None:
         """Leaves the test's record for its report. Returns why it fails, if it does."""
@@ -202,6 +256,8 @@ class Gating(Observer):
         used = max((len(m.memory.devices) for m in judgement.measurements), default=0)
         if used > settings.gpus:
             judgement.warnings.append(Finding("more_gpus", used=used))
+        if marker.draws_its_inputs(item):
+            judgement.not_checked.append(Finding("text", text=_DRAWN))
         item.stash[RECORD] = record = build_record(
             judgement,
             settings,

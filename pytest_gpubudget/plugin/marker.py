@@ -64,7 +64,19 @@ def uses_profiler(item: pytest.Item) -> bool:
 
 def is_measured(item: pytest.Item) -> bool:
     """Whether a run that measures would measure it."""
-    return is_marked(item) or uses_profiler(item)
+    return item.config.option.gpubudget_all or is_marked(item) or uses_profiler(item)
+
+
+def is_unmarked(item: pytest.Item) -> bool:
+    """Whether it is measured only because of --gpu-budget-all."""
+    if not item.config.option.gpubudget_all:
+        return False
+    return not (is_marked(item) or uses_profiler(item) or item.stash.get(_HAS_PROFILER, False))
+
+
+def draws_its_inputs(item: pytest.Item) -> bool:
+    """Whether it is an unmarked test of Hypothesis, whose figures are others in each run."""
+    return is_unmarked(item) and hasattr(getattr(item, "obj", None), "is_hypothesis_test")
 
 
 def ini_defaults(config: pytest.Config) -> dict[str, Any]:
@@ -143,6 +155,8 @@ def _settings(item: pytest.Item, marks: list[pytest.Mark], rerun: object) -> Set
             fields |= parse_keywords(mark.kwargs, _own_cards(item.config))
         except ValueError as error:
             return str(error)
+    if draws_its_inputs(item):
+        fields |= dict.fromkeys(("growth", "work", "slowdown", "gpu_slowdown", "leaks"))
     if fields.get("fake"):  # There is no time to gate.
         fields["rerun"] = False
     return Settings(**fields)

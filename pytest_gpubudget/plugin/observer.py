@@ -119,7 +119,7 @@ class Observer(ABC):
     # Innermost, so that other plugins' work around the test is not measured.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if self.meter is None and marker.is_marked(item):
+        if self.meter is None and (marker.is_marked(item) or marker.is_unmarked(item)):
             self.meter = self.new_meter(item)
         try:
             with self.meter.whole_test() if self.meter else nullcontext():

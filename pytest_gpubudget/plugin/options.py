@@ -36,6 +36,12 @@ def add_to(parser: pytest.Parser) -> None:
         help="Measure, enforce budgets, and write the baselines of the tests that pass.",
     )
     group.addoption(
+        "--gpu-budget-all",
+        dest="gpubudget_all",
+        action="store_true",
+        help="Measure every collected test as if it had a bare gpu_budget marker.",
+    )
+    group.addoption(
         "--gpu-budget-against",
         dest="gpubudget_against",
         metavar="REF",

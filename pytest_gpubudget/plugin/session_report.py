@@ -26,6 +26,7 @@ from pytest_gpubudget.system import git
 
 #: How pytest-xdist reports the test that a worker died in.
 _CRASH = "???"
+_UNMEASURED = "not measured, and given the outcome of a run in a plain pytest"
 _RAN = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 
 
@@ -36,6 +37,18 @@ class _Test:
     reason: str | None = None
     record: dict[str, Any] = field(default_factory=dict)
     finished: bool = False
+    is_unmarked: bool = False
+
+    @property
+    def is_listed(self) -> bool:
+        """An unmarked test is in the report only if there is a figure or a remark."""
+        if not self.is_unmarked or self.record.get("not_checked"):
+            return True
+        peaks = (m["memory"]["peak_allocated_bytes"] for m in self.record.get("measurements", ()))
+        return bool(self.record.get("checks") or (self.outcome != "skipped" and any(peaks)))
+
+    def entry(self, nodeid: str) -> tuple[str, str, str | None, dict[str, Any]]:
+        return nodeid, self.outcome, self.reason, self.record | {"unmarked": self.is_unmarked}
 
 
 class SessionReport:
@@ -64,9 +77,10 @@ class SessionReport:
         self._order = self._order or {nodeid: index for index, nodeid in enumerate(ids)}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "gpubudget_plain"):
+        is_unmarked = hasattr(report, "gpubudget_unmarked")
+        if hasattr(report, "gpubudget_plain") and not is_unmarked:
             self._run_plainly.add(report.nodeid)
-        record = getattr(report, "gpubudget", None)
+        record = getattr(report, "gpubudget", {} if is_unmarked else None)
         # Nothing tells whether a test that crashed in its set-up has a budget.
         if record is None and report.nodeid not in self._tests and str(report.when) != _CRASH:
             return
@@ -74,6 +88,9 @@ class SessionReport:
             self._tests[report.nodeid] = _Test()
         test = self._tests.setdefault(report.nodeid, _Test())
         test.record = record or test.record
+        test.is_unmarked = is_unmarked
+        if why := getattr(report, "gpubudget_unmeasured", None):
+            test.record = {"not_checked": [_UNMEASURED], "warnings": [f"it {why}"]}
         test.finished = report.when == "teardown"
         is_subtest = hasattr(report, "context")
         counts = not report.passed if report.when != "call" else report.failed or not is_subtest
@@ -87,10 +104,13 @@ class SessionReport:
             return
         tests = sorted(self._tests.items(), key=lambda pair: self._order.get(pair[0], 0))
         self._document = document.build(
-            [(nodeid, test.outcome, test.reason, test.record) for nodeid, test in tests],
+            [test.entry(nodeid) for nodeid, test in tests if test.is_listed],
             mode=options.mode(self._config),
             commit=git.head(self._config.rootpath) if self._reports else None,
         )
+        if option.gpubudget_all and options.is_measuring(self._config):
+            idle = (test.outcome == "passed" and not test.is_listed for _, test in tests)
+            self._document["without_tensors"] = sum(idle)
         if option.gpubudget_update:
             self._update(is_whole=session.exitstatus in _RAN)
         if self._run_plainly:

@@ -57,6 +57,10 @@ class Sharing:
             if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
                 self.hold(1, shared=True)
             return
+        if not cards and marker.is_unmarked(item) and not marker.settings_for(item).rerun:
+            # Its peak is its own, and its time is judged coarsely. So workers need not take turns.
+            self.hold(1, shared=True)
+            return
         with suppress(pytest.fail.Exception):  # The test's own set-up reports a bad marker.
             if not (settings := marker.settings_for(item)).fake:
                 self.hold(max(cards, settings.gpus))

@@ -77,6 +77,7 @@ class RankGating(Gating):
         if getattr(config.option, "tx", None):
             raise pytest.UsageError("pytest-xdist cannot be used under torchrun: leave out -n")
         super().__init__(config)
+        self.confirmation = None
         self._rank_timeout_s = self._timeout_s or roles.DEFAULT_TIMEOUT_S
         try:
             self._exchange = Exchange(world)

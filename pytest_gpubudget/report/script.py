@@ -27,7 +27,7 @@ def render(document: Json, heading: str, steps: int, is_whole: bool) -> Iterator
     lines += [*_times(measurement, steps), *_composition(measurement), *_advice(test)]
     if remarks := list(_remarks(test, steps, is_whole)):
         lines += ["", *remarks]
-    return (inert(part) for line in lines for part in line.split("\n"))
+    return (inert(part).rstrip() for line in lines for part in line.split("\n"))
 
 
 def ran_out(finding: Finding) -> Finding:
@@ -54,7 +54,7 @@ def _fit(test: Json, environment: Json, is_whole: bool) -> Iterator[str]:
     if said := [c["message"] for c in test["checks"] if c["reason"] in _ON_THE_FIT]:
         yield said[0].partition("\n")[0]
         return
-    if not environment["gpu"] or not is_whole:
+    if not (environment["gpu"] and is_whole) or memory["elsewhere"] or memory["incomplete"]:
         return
     size, room = memory["peak_process_bytes"], environment["gpu_memory_bytes"]
     included = "the allocator's cache and the CUDA context"
@@ -62,7 +62,8 @@ def _fit(test: Json, environment: Json, is_whole: bool) -> Iterator[str]:
         size = figures.needs(memory)
     elif size is None:
         size, included = memory["peak_reserved_bytes"], "the allocator's cache"
-    yield f"It fits the {environment['gpu']}: {format_size(size)} of {format_size(room)}, with {included}"
+    share = f"{format_size(size)} of {format_size(room)}"
+    yield f"It fits the {environment['gpu']}: {share}, with {included}"
 
 
 def _times(measurement: Json, steps: int) -> Iterator[str]:

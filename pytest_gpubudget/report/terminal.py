@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tabulate import tabulate
 
-from pytest_gpubudget.report import details, summary
+from pytest_gpubudget.report import details, summary, unmarked
 from pytest_gpubudget.report.summary import Json
 from pytest_gpubudget.report.text import one_line
 
@@ -14,11 +14,15 @@ _LONGEST_LABEL = 100
 def render(document: Json, verbose: bool) -> Iterator[str]:
     if device := summary.device_line(document):
         yield from (inert(device), "")
-    if rows := [[shown_label(row[0]), *map(inert, row[1:])] for row in summary.rows(document)]:
+    listed = document if verbose else unmarked.shortlist(document)
+    if rows := [[shown_label(row[0]), *map(inert, row[1:])] for row in summary.rows(listed)]:
         table = tabulate(rows, summary.HEADERS, colalign=summary.ALIGNMENT, disable_numparse=True)
-        yield from (*table.splitlines(), "")
+        yield from table.splitlines()
+        if left_out := len(document["tests"]) - len(listed["tests"]):
+            yield f"... and {left_out} smaller without a marker, which passed; pytest -v lists all"
+        yield ""
     previous = None
-    for label, message in summary.remarks(document, everything=verbose):
+    for label, message in summary.remarks(listed, everything=verbose):
         if label != previous:
             yield shown_label(label)
         previous = label
@@ -32,7 +36,10 @@ def render(document: Json, verbose: bool) -> Iterator[str]:
             table = tabulate(rows, block.headers, disable_numparse=True)
             yield from (f"  {line}" for line in table.splitlines())
         yield ""
-    yield from map(inert, (*summary.headroom_lines(document), *summary.count_lines(document)))
+    yield from map(inert, summary.headroom_lines(document))
+    if document["tests"] or not document.get("without_tensors"):
+        yield from map(inert, summary.count_lines(document))
+    yield from map(inert, unmarked.lines(document))
 
 
 def failures(document: Json) -> Iterator[str]:

@@ -83,7 +83,7 @@ class Watcher:
         self._measuring = meter, recording
 
     def _follow_the_allocators_variables(self) -> None:
-        """Scripts set them after importing torch too. On a GPU that works until the first tensor."""
+        """A script may set them after importing torch, as long as it has no tensor on the card."""
         put = os.putenv
 
         def put_and_tune(name: bytes | str, value: bytes | str) -> None:
