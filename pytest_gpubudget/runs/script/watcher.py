@@ -26,6 +26,7 @@ from pytest_gpubudget.runs.script import ending, exchange
 from pytest_gpubudget.runs.script.exchange import Outcome, Plan, Progress
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import added
+from pytest_gpubudget.tracking import frames
 from pytest_gpubudget.tracking.optimizers import after_each_step
 
 #: Short steps are not each written down.
@@ -55,6 +56,7 @@ class Watcher:
         if self._plan.may_use_a_gpu and not has_a_gpu and (cause := unusable_gpu()):
             self._refuse(f"{cause}\nTo predict instead, name a card with --gpu")
         ending.hide_own_frames()
+        frames.AUTHORS[_script()] = "user"  # Even if it lies in an installed package.
         if has_a_gpu:  # The script may set CUDA's variables until it first uses the card.
             torch.cuda._lazy_call(lambda: self._measure_on(resolve_device("auto")))
         else:
@@ -174,6 +176,10 @@ class Watcher:
         )
         if error is None:
             return outcome
-        script, held = getattr(sys.modules["__main__"], "__file__", ""), backend.live_bytes()
-        check = out_of_memory(error, script, backend.device, held, settings.budget_bytes)
+        held = backend.live_bytes()
+        check = out_of_memory(error, _script(), backend.device, held, settings.budget_bytes)
         return replace(outcome, out_of_memory=check)
+
+
+def _script() -> str:
+    return getattr(sys.modules["__main__"], "__file__", None) or ""
