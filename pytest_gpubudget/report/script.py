@@ -86,20 +86,22 @@ def _advice(test: Json) -> Iterator[str]:
     advice = test["measurements"][0]["advice"]
     failed = (c for c in test["checks"] if c["verdict"] == "fail" and c["value"] and c["reference"])
     excess = max((check["value"] - check["reference"] for check in failed), default=0)
-
-    def saves(size_bytes: int | None, seconds: float | None = None) -> str:
-        is_enough = 0 < excess <= (size_bytes or 0)
-        return causes.amount(size_bytes, seconds) + ", which is enough" * is_enough
-
-    items = advice["items"]
-    if items:
-        yield f"\nTo fit, it has to save {format_size(excess)}. Try" if excess > 0 else "\nTry"
-    for item in items:
-        yield f"  {item['text']} ({saves(item['saving_bytes'], item['saving_s'])})"
-    if sum(bool(item["saving_bytes"]) for item in items) > 1:
-        yield f"  all that saves memory, together: {saves(advice['total_bytes'])}"
-    if items and excess > advice["total_bytes"]:
-        yield "That is not enough: it needs a smaller model or batch, or more GPU memory."
+    on_memory = [item for item in advice["items"] if item["saving_bytes"]]
+    on_time = [item for item in advice["items"] if not item["saving_bytes"]]
+    if len(on_memory) > 1:
+        total = {"text": "all together", "saving_bytes": advice["total_bytes"], "saving_s": None}
+        on_memory.append(total)
+    if excess > 0:
+        yield f"\nTo fit, it has to save {format_size(excess)}." + " Try" * bool(on_memory)
+    elif on_memory:
+        yield "\nTo save memory, try"
+    for item in on_memory:
+        yield f"  {causes.advised(item)}" + ": enough" * (0 < excess <= item["saving_bytes"])
+    if excess > advice["total_bytes"]:
+        lead = "That is not enough: it" if on_memory else "It"
+        yield f"{lead} needs a smaller model or batch, or more GPU memory."
+    if on_time and excess <= 0:
+        yield from ("\nTo save time, try", *(f"  {causes.advised(item)}" for item in on_time))
 
 
 def _remarks(test: Json, steps: int, is_whole: bool) -> Iterator[str]:
