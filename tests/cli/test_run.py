@@ -12,6 +12,8 @@ import pytest
 from pytest_gpubudget import cli
 from pytest_gpubudget.runs.script import launcher
 
+pytestmark = pytest.mark.timeout(300)
+
 TRAINING = """
 import os, sys, torch
 from torch import nn
@@ -92,7 +94,7 @@ def test_a_model_too_large_for_the_card_gets_the_advice_that_is_enough(run):
     assert "It does not fit the T4" in out and "is within the budget of 30720.0 MiB" in out
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert "parameters 4096.2 MiB" in lines and "optimizer state 8192.5 MiB" in lines
-    assert any("Adafactor" in line and line.endswith("which is enough)") for line in lines)
+    assert any("Adafactor" in line and line.endswith(": enough") for line in lines)
 
 
 def test_a_crash_gives_its_own_traceback_and_the_figures_until_then(run):

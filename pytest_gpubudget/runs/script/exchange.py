@@ -1,9 +1,10 @@
 """What the command and the script's process tell each other, through files in a private folder."""
 
-import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from io import FileIO
+from os import replace  # Bound now: --fake replaces this and `open`, to guard the checkpoints.
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,8 +55,9 @@ Message = TypeVar("Message", Plan, Progress, Outcome)
 def write(folder: Path, message: Plan | Progress | Outcome) -> None:
     """In place of the last one of its kind. A reader never sees a part of it."""
     path = folder / type(message).__name__
-    path.with_suffix(".new").write_bytes(pickle.dumps(message))
-    os.replace(path.with_suffix(".new"), path)
+    with FileIO(path.with_suffix(".new"), "w") as file:
+        pickle.dump(message, file)
+    replace(path.with_suffix(".new"), path)
 
 
 def read(folder: Path, kind: type[Message]) -> Message | None:

@@ -33,7 +33,19 @@ def _begin(folder: str, pid: int, path: list[str]) -> None:
         with _importing_from(path):
             from pytest_gpubudget.runs.script.watcher import Watcher
 
-        Watcher(folder).begin()
+        with _torch_counts_as_imported():
+            Watcher(folder).begin()
+
+
+@contextmanager
+def _torch_counts_as_imported() -> Iterator[None]:
+    """Its import still holds its lock here, for which a thread that we start would wait forever."""
+    lock = sys.modules["importlib._bootstrap"]._get_module_lock("torch")
+    lock.release()
+    try:
+        yield
+    finally:
+        lock.acquire()
 
 
 @contextmanager
