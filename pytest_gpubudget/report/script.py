@@ -88,7 +88,7 @@ def _advice(test: Json) -> Iterator[str]:
     excess = max((check["value"] - check["reference"] for check in failed), default=0)
     on_memory = [item for item in advice["items"] if item["saving_bytes"]]
     on_time = [item for item in advice["items"] if not item["saving_bytes"]]
-    if len(on_memory) > 1:
+    if on_memory and advice["total_bytes"] > max(item["saving_bytes"] for item in on_memory):
         total = {"text": "all together", "saving_bytes": advice["total_bytes"], "saving_s": None}
         on_memory.append(total)
     if excess > 0:

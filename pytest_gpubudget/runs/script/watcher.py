@@ -4,7 +4,6 @@ import atexit
 import os
 import sys
 import threading
-import traceback
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from pytest_gpubudget.devices.backend import backend_for, resolve_device
 from pytest_gpubudget.devices.cuda.unusable import unusable_gpu
 from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
 from pytest_gpubudget.measure.recording import Recording
+from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
 from pytest_gpubudget.predict import tuning
 from pytest_gpubudget.predict.device import stand_ins
 from pytest_gpubudget.predict.fake import NoData
@@ -24,17 +24,18 @@ from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.runs.out_of_memory import out_of_memory
 from pytest_gpubudget.runs.script import ending, exchange
 from pytest_gpubudget.runs.script.exchange import Outcome, Plan, Progress
+from pytest_gpubudget.runs.script.steps import after_each_pass
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import frames
-from pytest_gpubudget.tracking.optimizers import after_each_step
 
 #: Short steps are not each written down.
 _TELL_EVERY_S, _TOLD_AT_FIRST = 0.5, 20
+_NEEDS_VALUES = "it needs values there: end it before that line with --steps, or leave out --fake"
 
 
 class Watcher:
-    """Takes one measurement, in which each `optimizer.step()` ends a step."""
+    """Takes one measurement, in which each pass of the training loop is a step."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._pid = Path(folder), os.getpid()
@@ -66,7 +67,7 @@ class Watcher:
             if settings.fake:
                 self._stack.enter_context(NoData().active())
             self._measure_on(torch.device("cpu"))
-        self._stack.enter_context(after_each_step(self._end_step))
+        self._stack.enter_context(after_each_pass(self._end_step))
         self._report_before_a_sudden_exit()
         atexit.register(self._at_exit)  # After its threads and its own handlers, before torch's.
 
@@ -103,7 +104,7 @@ class Watcher:
 
         def report_and_leave(status: int) -> NoReturn:
             try:
-                self._report()
+                self._at_exit()
             finally:
                 leave(status)
 
@@ -149,8 +150,7 @@ class Watcher:
         self._has_reported = True
         outcome = Outcome(steps=self._steps, was_stopped=was_stopped)
         if error is not None:
-            said = "".join(traceback.format_exception_only(error)[-1:]).strip().partition("\n")[0]
-            outcome = replace(outcome, error=said, obstacle=self._needs_a_gpu(error))
+            outcome = replace(outcome, error=_first_line(error), obstacle=self._obstacle(error))
         if self._measuring is not None:
             try:
                 outcome = self._with_figures(outcome, *self._measuring, error)
@@ -160,7 +160,10 @@ class Watcher:
         self._folder.mkdir(exist_ok=True)
         exchange.write(self._folder, outcome)
 
-    def _needs_a_gpu(self, error: BaseException) -> str | None:
+    def _obstacle(self, error: BaseException) -> str | None:
+        """Why the script has raised, where that is due to the prediction and not to the script."""
+        if isinstance(error, CannotPredict) and not isinstance(error, NeedsRealGpu):
+            return _NEEDS_VALUES if self._plan.settings.fake else str(error)
         return stand_ins.explain(error) if Tracer.current is not None else None
 
     def _with_figures(
@@ -179,6 +182,11 @@ class Watcher:
         held = backend.live_bytes()
         check = out_of_memory(error, _script(), backend.device, held, settings.budget_bytes)
         return replace(outcome, out_of_memory=check)
+
+
+def _first_line(error: BaseException) -> str:
+    said = str(error).strip().partition("\n")[0]
+    return type(error).__name__ + f": {said}" * bool(said)
 
 
 def _script() -> str:
