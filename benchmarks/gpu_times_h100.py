@@ -1,13 +1,14 @@
 """Predicted times against those that `gpubudget selfcheck` measured on an H100.
 
-    python benchmarks/gpu_times_h100.py [SELFCHECK.json]    # about two minutes
+    python benchmarks/gpu_times_h100.py [SELFCHECK.json]    # about three minutes
 
-None of the trainings had a part in setting a constant. Some of the single kernels had.
+The constants are not fitted to these, but several rules were written with them at hand.
 """
 
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,10 @@ def test_it(profiler, name):
 """
 
 
+def by_name(report):
+    return {m["name"]: m["gpu_time"] for test in report["tests"] for m in test["measurements"]}
+
+
 def main():
     recorded = ROOT / "tests/data/selfcheck-h100-torch-2.11.json"
     saved = json.loads(Path(sys.argv[1] if len(sys.argv) > 1 else recorded).read_text())
@@ -34,8 +39,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text(SUITE)
         options = ("--gpu-budget", f"--gpu-budget-gpu={saved['predicted_for']}")
-        report = run_gate(folder, folder, *options, NAMES=json.dumps(names), OMP_NUM_THREADS=1)
-    times = {m["name"]: m["gpu_time"] for test in report["tests"] for m in test["measurements"]}
+        run = partial(run_gate, folder, folder, *options, NAMES=json.dumps(names))
+        times, again = (by_name(run(OMP_NUM_THREADS=n, PYTHONHASHSEED=n)) for n in (1, 2))
+    print("The same in a second process:", share([times[name] == again[name] for name in times]))
     print("Without a prediction:", ", ".join(name for name in names if not times.get(name)))
     for part in ("kernels", "steps"):
         rows, is_within, is_under = [], [], []

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from pytest_gpubudget.baselines.format import decode
-from pytest_gpubudget.cli.selfcheck import peaks
+from pytest_gpubudget.cli.selfcheck import calibration, peaks
 from pytest_gpubudget.cli.selfcheck.runner import Runner
 from pytest_gpubudget.gate.rules import timing
 from pytest_gpubudget.model.checks import Against
@@ -26,6 +26,38 @@ def test_predictions_are_the_cards_peaks(tmp_path):
     for name in names:
         real = SAVED["peaks"][name]["torch"]["allocated_bytes"]
         assert 0 <= real - predicted[name]["allocated_bytes"] <= allowed, name
+
+
+def test_predicted_work_is_near_the_cards(predicting):
+    """One case for each kind of limit: arithmetic, bandwidth, few threads, loads and layout."""
+    names = [
+        *("gpt-large", "mlp-large-tf32", "mm-bf16-4096x4096", "mm-bf16-4095x4095", "conv"),
+        *("add-fp32-67108864", "transpose-bf16-16384x4096", "conv-bf16-64x96x56x56-96x1x7x7"),
+        *(f"attention-{name}-bf16-16x12x1024x64" for name in ("flash", "efficient", "cudnn")),
+    ]
+    predicting.write(f"""
+        from pytest_gpubudget.cli.selfcheck.times import KERNELS, STEPS
+
+        @pytest.mark.gpu_budget(gpu="H100", fake=True)
+        @pytest.mark.parametrize("name", {names})
+        def test_it(profiler, name):
+            try:
+                profiler((KERNELS | STEPS)[name](profiler.device), warmup=1, steps=1)
+            finally:
+                torch.set_float32_matmul_precision("highest")
+    """)
+    tests, real = predicting.check().tests, SAVED["kernels"] | SAVED["steps"]
+    found = {n: tests[f"test_it[{n}]"].measurements[0]["gpu_time"]["busy_s"][1] for n in names}
+    assert found == pytest.approx(
+        {name: real[name]["profiled"]["busy_ms"] / 1e3 for name in names}, rel=0.3
+    )
+
+
+def test_calibration_finds_about_the_data_sheet():
+    card = calibration.card_from(SAVED["environment"]["card"])
+    card = calibration.calibrated(card, SAVED["kernels"])
+    found = card.speeds.fp32, card.speeds.tf32, card.speeds.fp16, card.gb_per_s, card.speeds.bus
+    assert found == pytest.approx((67, 495, 989, 3350, 64), rel=0.15)
 
 
 @pytest.mark.parametrize("loop", ["card-bound", "launch-bound", "overlapped"])

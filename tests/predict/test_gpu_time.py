@@ -1,6 +1,7 @@
 """The predicted GPU step through pytest: its figure, its gate and its causes."""
 
 import json
+import subprocess
 
 import pytest
 from pytest import approx
@@ -198,3 +199,26 @@ def test_reports_show_it_and_compare_judges_it(predicting, gpubudget):
         event["dur"] for event in events if "aten::mm" in event["name"] and event["dur"] > 1e3
     )
     assert on_the_card / 1e3 == approx(predicted, rel=0.01)
+
+
+def test_a_revision_and_the_history_judge_it(predicting, gpubudget):
+    def git(*args):
+        identity = ("-c", "user.name=t", "-c", "user.email=t@example.com")
+        subprocess.run(["git", *identity, *args], check=True)
+
+    def commit(times):
+        predicting.write(PRODUCTS.replace('"TIMES", 4', f'"TIMES", {times}'))
+        predicting.update()
+        git("add", "test_it.py", "tox.ini", "baselines")
+        git("commit", "--no-gpg-sign", "-qm", f"Multiply {times} times")
+
+    git("init", "-q", "-b", "main")
+    commit(4)
+    commit(6)
+    status, text = gpubudget("history")
+    assert status == 0
+    assert "stepped by +50.0%" in text.partition("test_it, gpu")[2]
+    test = predicting.run("--gpu-budget-against=main~1").tests["test_it"]
+    check = test.by_kind["gpu_time"]
+    assert (check["verdict"], check["change"]) == ("fail", approx(0.5, rel=0.01))
+    assert check["line"] == line_of(predicting, "a @ a")

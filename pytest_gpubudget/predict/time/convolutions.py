@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from pytest_gpubudget.predict.kernels.cudnn import is_channels_last
@@ -37,6 +38,15 @@ def _backward(call: Call) -> Iterator[Kernel]:
         yield Kernel("rows", touched(above))
 
 
+def _depthwise_cost(call: Call, is_last: bool) -> int:
+    """cuDNN has kernels for 16 bits. torch's own load the numbers for each product."""
+    weight = call.given["weight"]
+    if weight.dtype is torch.float16 or (is_last and weight.element_size() == 2):
+        return 1
+    # Twice the float32 lanes load no faster, and only the usual filters have unrolled loops.
+    return _LOADING * (1 + (call.card.capability >= (8, 6))) * (1 + (weight.shape[-1] > 5))
+
+
 def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     """Each pass is a product in which two of input, weight and output give the third."""
     source, weight, groups = (call.given[name] for name in ("input", "weight", "groups"))
@@ -47,8 +57,7 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
     is_last = is_channels_last(source) or is_channels_last(weight)
     if groups > 1 and inputs == 1:
-        # cuDNN has kernels for 16 bits. torch's own for float32 load a number for each product.
-        flops = 2 * narrow.numel() * taps * (1 if weight.element_size() == 2 else _LOADING)
+        flops = 2 * narrow.numel() * taps * _depthwise_cost(call, is_last)
         yield Kernel("stream" if is_last and writes == "output" else "rows", size_bytes, flops)
         return
     if precision in ("half", "tf32"):

@@ -29,6 +29,8 @@ class Kernel(NamedTuple):
     #: The shorter side of its tiles, and whether tensor cores can load its rows in vectors.
     width: int = 128
     is_aligned: bool = True
+    #: Of a kernel with few threads: the loads that each makes, one after the other.
+    loads: float = 0.0
     #: How many such kernels run, one after the other.
     repeats: int = 1
 

@@ -21,6 +21,8 @@ from pytest_gpubudget.predict.time.kernel import (
 _LISTED = 110
 #: The elements that a block of threads in a norm could take at once.
 _BLOCK = 512
+#: What an element costs more when neighbouring threads read far apart, as in a transposing copy.
+_ACROSS = 3
 
 
 def elementwise(call: Call) -> Iterator[Kernel]:
@@ -31,9 +33,21 @@ def elementwise(call: Call) -> Iterator[Kernel]:
 def _one_pass(tensors: Sequence[Tensor]) -> Kernel:
     """Only tensors that lie alike in memory, without gaps, are read in vectors."""
     layouts = {_layout(tensor) for tensor in tensors if tensor.numel() > 1}
-    if len(layouts) > 1 or None in layouts:
-        return Kernel("strided", touched(*tensors), elements=max(map(Tensor.numel, tensors)))
-    return Kernel("stream", touched(*tensors))
+    if len(layouts) <= 1 and None not in layouts:
+        return Kernel("stream", touched(*tensors))
+    elements = max(map(Tensor.numel, tensors))
+    fastest = {_fastest_axis(tensor) for tensor in tensors if tensor.numel() == elements}
+    is_across = len(fastest - {None}) > 1
+    return Kernel("strided", touched(*tensors), elements=elements * (_ACROSS if is_across else 1))
+
+
+def _fastest_axis(tensor: Tensor) -> int | None:
+    """Counted from the last. None if any is broadcast."""
+    axes = [
+        (tensor.stride(axis), axis) for axis in range(-tensor.dim(), 0) if tensor.size(axis) > 1
+    ]
+    stride, axis = min(axes, default=(0, 0))
+    return axis if stride else None
 
 
 def _layout(tensor: Tensor) -> tuple[tuple[int, int], ...] | None:
@@ -148,11 +162,15 @@ def _softmax_backward(call: Call) -> Iterator[Kernel]:
 @rule("native_batch_norm_backward")
 def _batch_norm(call: Call) -> Iterator[Kernel]:
     """Statistics take a pass of their own. With channels first, a block takes each channel."""
-    is_summing = call.given.get("training") or "grad_out" in call.given
-    kind: Kind = "rows" if is_summing and not is_channels_last(call.given["input"]) else "stream"
+    source, is_backward = call.given["input"], "grad_out" in call.given
+    is_summing = call.given.get("training") or is_backward
+    kernel = Kernel("stream", touched(*call.inputs))
+    if is_summing and source.dim() > 2 and not is_channels_last(source):
+        loads = (1 + is_backward) * source.numel() / source.shape[1] / _BLOCK
+        kernel = kernel._replace(kind="rows", loads=loads)
     if is_summing:
-        yield Kernel(kind, touched(*call.inputs))
-    yield Kernel(kind, touched(*call.inputs, *call.outputs))
+        yield kernel
+    yield kernel._replace(size_bytes=touched(*call.inputs, *call.outputs))
 
 
 @rule(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from pytest_gpubudget.predict.kernels.plan import round_up
 from pytest_gpubudget.predict.kernels.products import suits_cublas
@@ -19,6 +20,9 @@ from pytest_gpubudget.predict.time.kernel import (
 _TILE, _STEP = 32, 16
 #: The elements in the tile that large products use, and the least depth of a sum that is split.
 _LARGE_TILE, _SPLIT_DEPTH = 128 * 128, 512
+#: From here on, only kernels written for the card reach its tensor cores' rate. Older ones take
+#: this many times as long.
+_HOPPER, _OLDER = (9, 0), 1.4
 
 
 def product(
@@ -50,6 +54,9 @@ def _matrices(call: Call) -> Iterator[Kernel]:
     )
     pitches = (max(m.stride()[-2:]) * m.element_size() for m in (left, right, result))
     is_aligned = kernel.precision in ("fp32", "fp64") or not any(pitch % 16 for pitch in pitches)
+    if not is_aligned and call.card.capability >= _HOPPER:
+        # They fall back to kernels that load element by element, whatever its size.
+        kernel = kernel._replace(flops=kernel.flops * 8 / left.element_size())
     yield kernel._replace(is_aligned=is_aligned)
 
 
@@ -67,15 +74,14 @@ def attention(flops: float, size_bytes: float, precision: Precision, queries: in
     return Kernel("fused", size_bytes, flops, precision, tiles=queries / 128)
 
 
-ATTENTION = [
-    f"_scaled_dot_product_{backend}_attention{suffix}"
+ATTENTION = {
+    f"_scaled_dot_product_{backend}_attention{suffix}": backend
     for backend in ("flash", "efficient", "cudnn")
     for suffix in ("", "_backward")
-]
+}
 
 
-@rule(*ATTENTION)
-def _attention(call: Call) -> Iterator[Kernel]:
+def _attention(backend: str, call: Call) -> Iterator[Kernel]:
     """Forward has two products. Backward has five, as it works out the scores again."""
     query, key = call.given["query"], call.given["key"]
     queries, keys, width = math.prod(query.shape[:-1]), key.shape[-2], query.shape[-1]
@@ -83,8 +89,17 @@ def _attention(call: Call) -> Iterator[Kernel]:
     keys = min(keys, (keys + 128) // 2) if call.given["is_causal"] else keys
     products = 5 if "out" in call.given else 2
     flops = 2 * products * queries * round_up(keys, _TILE) * round_up(width, _TILE)
-    size_bytes = touched(*call.inputs, *call.outputs)
-    yield attention(flops, size_bytes, precision_of(query.dtype, call), queries)
+    size_bytes, precision = touched(*call.inputs, *call.outputs), precision_of(query.dtype, call)
+    slower = 1.0
+    if precision == "half":
+        # The memory-efficient kernel has about half the rate of flash attention.
+        slower = 2 if backend == "efficient" else 1
+        slower *= _OLDER if backend != "cudnn" and call.card.capability >= _HOPPER else 1
+    yield attention(flops * slower, size_bytes, precision, queries)
+
+
+for _name, _backend in ATTENTION.items():
+    rule(_name)(partial(_attention, _backend))
 
 
 @rule("_rnn", "_rnn_backward")

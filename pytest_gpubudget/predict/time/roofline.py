@@ -28,6 +28,8 @@ class Constants:
     throttled_memory: float = 0.81
     #: The float32 operations that it costs to find one element of strided tensors.
     addressing: float = 115
+    #: The nanoseconds that a thread waits for each load, where no other thread fills the time.
+    load_ns: float = 180
     #: The host's microseconds for an operator, with the Python and the views around it.
     launch_us: float = 38
 
@@ -56,6 +58,7 @@ def limits(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> 
     size_bytes = kernel.size_bytes - cached_bytes / 2
     share *= constants.throttled_memory if speeds.is_throttled else 1
     moving_s = size_bytes / (card.gb_per_s * 1e9 * share)
+    moving_s = max(moving_s, kernel.loads * constants.load_ns / 1e9)
     flops = kernel.flops + kernel.elements * constants.addressing
     if kernel.kind == "product":
         flops *= 1 + constants.narrow * (128 / kernel.width - 1)
