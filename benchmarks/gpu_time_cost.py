@@ -25,16 +25,16 @@ CARD = cards.find("A100")
 def predicted(step, is_priced):
     """The seconds of a third step, with all its bookkeeping."""
     unpriced = mock.patch.object(Launcher, "pricing", lambda *_: None)
-    with nullcontext() if is_priced else unpriced, heap.retaining():
-        with (meter := Meter(PredictedBackend(CARD))).active():
-            recording = meter.begin("tracked")
+    meter = Meter(PredictedBackend(CARD))
 
-            def tracked():
-                meter.begin_step(recording)
-                step()
-                meter.end_step(recording)
+    def tracked():
+        meter.begin_step(recording)
+        step()
+        meter.end_step(recording)
 
-            return [seconds(tracked) for _ in range(3)][-1]
+    with nullcontext() if is_priced else unpriced, heap.retaining(), meter.active():
+        recording = meter.begin("tracked")
+        return [seconds(tracked) for _ in range(3)][-1]
 
 
 def cost(build, pairs):

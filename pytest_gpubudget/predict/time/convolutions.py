@@ -44,7 +44,7 @@ def _depthwise_cost(call: Call, is_last: bool) -> int:
     if weight.dtype is torch.float16 or (is_last and weight.element_size() == 2):
         return 1
     # Twice the float32 lanes load no faster, and only the usual filters have unrolled loops.
-    return _LOADING * (1 + (call.card.capability >= (8, 6))) * (1 + (weight.shape[-1] > 5))
+    return _LOADING * (1 + (call.card.capability >= (8, 6))) * (2 if weight.shape[-1] > 5 else 1)
 
 
 def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
