@@ -7,7 +7,7 @@ back end's sees them without a dispatch mode, and neither waits for them nor reo
 import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals, nodes
 from pytest_gpubudget.tracking.collectives import OPERATORS, Collective, collective_of, group_of
+from pytest_gpubudget.tracking.modes import modes_set_aside
 from pytest_gpubudget.tracking.operators import by_name
 
 _WAIT = "wait"
@@ -100,7 +101,9 @@ class Collectives:
 
         def timed_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
             self._reducing = [each for each in self._reducing if each is not work]
-            return self._timed(_WAIT, 0, partial(self._wait, work, *args, **kwargs))
+            # gloo copies some results into place only now, which is no work of the card's.
+            with modes_set_aside() if self.stands_in_for_nccl else nullcontext():
+                return self._timed(_WAIT, 0, partial(self._wait, work, *args, **kwargs))
 
         try:
             for name in filter(partial(hasattr, torch.ops.c10d), OPERATORS):

@@ -65,7 +65,10 @@ _NAMES = {
     "torch:Tensor": "_indices _is_view _is_zerotensor _make_wrapper_subclass _values",
     "torch:UntypedStorage": "_swap_data_ptr_",
     "torch.autograd": "_engine_run_backward",
+    "torch.cuda": "_lazy_call",
     "torch.distributed:Reducer": "_rebuild_buckets",
+    "torch.distributed.checkpoint.default_planner": "_validate_global_plan",
+    "torch.distributed.checkpoint.utils": "_DistWrapper",
     "torch.distributed.distributed_c10d": """_World _world _backend _default_pg_init_method
         _group_count _new_process_group_helper _pg_backend_config _pg_group_ranks _pg_map
         _pg_names _pg_to_tag _tags_to_pg""",

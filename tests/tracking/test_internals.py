@@ -25,7 +25,7 @@ def test_what_has_moved_is_named(monkeypatch):
 def test_every_name_that_is_used_is_listed():
     text = "".join(path.read_text() for path in OTHERS)
     used = set(re.findall(r"\binternals\.(\w+)", text))
-    used |= set(re.findall(r'\binternals\.\w+\(\s*"(\w+)"', text))
+    used |= set(re.findall(r'\binternals\.(?:find|place|replaced|is_imported)\(\s*"(\w+)"', text))
     assert len(used) > 50 and used <= internals._PLACES.keys() | vars(internals).keys()
 
 

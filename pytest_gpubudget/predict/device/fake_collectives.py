@@ -116,7 +116,7 @@ def _reduce(tensor: Tensor, ranks: int, given: dict[str, Any]) -> None:
     """The mean, the least and the largest of equal values are that value."""
     if lacks_data(tensor) or tensor.dtype is torch.bool:
         return
-    how = dist.ReduceOp.unbox(given["reduce_op"]).op  # type: ignore[attr-defined]
+    how = dist.ReduceOp.RedOpType(given["reduce_op"].op())
     if how == dist.ReduceOp.SUM:
         tensor.mul_(ranks)
     elif how == dist.ReduceOp.PRODUCT:

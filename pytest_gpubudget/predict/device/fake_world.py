@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -37,6 +38,7 @@ def as_rank_0(size: int, observer: Observer) -> Iterator[None]:
         stack.enter_context(_without_other_groups())
         stack.enter_context(_without_accelerates_state())
         stack.enter_context(_with_fake_groups(size))
+        stack.enter_context(_saving_alone())
         for owner, name, value in dtensors.planning_unseen():
             stack.enter_context(added(owner, name, value))
         # Each work is done when its call returns.
@@ -132,6 +134,22 @@ def _with_fake_groups(size: int) -> Iterator[None]:
             is_over = True
             if dist.is_initialized():
                 dist.destroy_process_group()
+
+
+@contextmanager
+def _saving_alone() -> Iterator[None]:
+    """torch.distributed.checkpoint would miss the other ranks' shards, and give them its work."""
+    start, check = internals.DistWrapper.__init__, internals.find("validate_global_plan")
+    start_alone = changing(start, lambda arguments: arguments.update(use_dist=False))
+
+    def check_nothing(plans: Any, metadata: Any) -> Any:
+        return check(plans, replace(metadata, state_dict_metadata={}))
+
+    with (
+        added(internals.DistWrapper, "__init__", start_alone),
+        internals.replaced("validate_global_plan", check_nothing),
+    ):
+        yield
 
 
 def _modules_with(function: Callable[..., Any]) -> list[object]:
