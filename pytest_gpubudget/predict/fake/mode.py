@@ -41,7 +41,7 @@ class NoData(TorchDispatchMode):
             compiling.eagerly(),
             checkpoints.without_data(self._files) as for_files,
             unknown.in_math() as for_math,
-            rebound([*for_files, *for_math]),
+            rebound([*for_files, *for_math, functions.for_assert_close()]),
             libraries.adapted(),
             # It draws again until every value is within bounds.
             internals.replaced("no_grad_trunc_normal_", lambda t, *_, **__: _drawn(t)),

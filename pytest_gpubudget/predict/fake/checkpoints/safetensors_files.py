@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -37,7 +38,7 @@ def stand_ins(guard: Guard) -> Iterator[Pair]:
     if importlib.util.find_spec("safetensors") is None:
         return
     module = importlib.import_module("safetensors.torch")
-    real_open, save_file = module.safe_open, module.save_file
+    real_open, save_file, save, load = module.safe_open, module.save_file, module.save, module.load
 
     def safe_open(filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
         if Storages.current is not None and framework in ("pt", "torch", "pytorch"):
@@ -54,14 +55,32 @@ def stand_ins(guard: Guard) -> Iterator[Pair]:
     def save_without_data(tensors: Any, filename: Any, metadata: Any = None) -> None:
         if Storages.current is None:
             save_file(tensors, filename, metadata)
-        elif any(isinstance(each, Tensor) and lacks_data(each) for each in tensors.values()):
-            plain = {name: tensor.detach() for name, tensor in tensors.items()}
-            torch_files.save_stub(guard, (plain, metadata), filename)
-        else:
+        elif not _save_stub(guard, tensors, metadata, filename):
             save_file(tensors, guard.for_saving(filename, is_stub=False), metadata)
+
+    @wraps(save)
+    def to_bytes(tensors: Any, metadata: Any = None) -> Any:
+        is_stub = _save_stub(guard, tensors, metadata, stub := io.BytesIO())
+        return stub.getvalue() if is_stub else save(tensors, metadata)
+
+    @wraps(load)
+    def from_bytes(data: bytes) -> Any:
+        if Storages.current is None or not stubs.begins_a_stub(data):
+            return load(data)
+        return torch.load(io.BytesIO(data), "cpu", weights_only=True)[0]
 
     yield real_open, safe_open
     yield save_file, save_without_data
+    yield save, to_bytes
+    yield load, from_bytes
+
+
+def _save_stub(guard: Guard, tensors: dict[str, Any], metadata: Any, file: Any) -> bool:
+    """Writes one if any tensor has no data. Says whether it did."""
+    if not any(isinstance(each, Tensor) and lacks_data(each) for each in tensors.values()):
+        return False
+    plain = {name: tensor.detach() for name, tensor in tensors.items()}
+    return torch_files.save_stub(guard, (plain, metadata), file)
 
 
 def _header_of(path: str) -> tuple[dict[str, Any], int] | None:

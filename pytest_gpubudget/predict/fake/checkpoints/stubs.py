@@ -12,7 +12,7 @@ DESCRIPTION = "not-a-checkpoint-saved-by-gpubudget-with-fake=True"
 _HEAD_BYTES = 512
 _SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp", ".gguf", ".onnx"),
-    *(".pth.tar", ".pt.tar"),
+    *(".pth.tar", ".pt.tar", ".pt2", ".npz", ".h5"),
 )
 
 
@@ -28,8 +28,11 @@ def _head(path: str) -> bytes:
 
 
 def is_stub(path: str) -> bool:
-    head = _head(path)
-    return head.startswith(b"PK") and DESCRIPTION.encode() in head
+    return begins_a_stub(_head(path))
+
+
+def begins_a_stub(content: bytes) -> bool:
+    return content.startswith(b"PK") and DESCRIPTION.encode() in content[:_HEAD_BYTES]
 
 
 def has_a_checkpoints_name(path: str) -> bool:

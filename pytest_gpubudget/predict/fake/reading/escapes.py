@@ -2,12 +2,14 @@
 
 Python makes a true float of whatever `float(loss)` is answered with, and that cannot refuse a
 comparison when it comes. So the source is searched for one beforehand: through arithmetic,
-variables, lists and dictionaries, and through `return` into the callers.
+variables, lists and dictionaries, the attributes and functions of that file, and through `return`
+into the callers. Where the search loses it, the number is NaN.
 """
 
 import ast
 import itertools
 import linecache
+import traceback
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -44,8 +46,11 @@ class Fate:
 def fate_in(frame: FrameType | None) -> Fate:
     """Of the number that this frame is about to get."""
     whole, paths = Fate(), {Path()}
+    names = (each.f_code.co_name for each, _ in traceback.walk_stack(frame))
+    tests = frozenset(name for name in names if name.startswith("test"))
     while frame is not None and paths and whole.decided_at is None:
-        fates = [_fate_at(frame.f_code, frame.f_lasti, frame.f_lineno, path) for path in paths]
+        at = frame.f_code, frame.f_lasti, frame.f_lineno
+        fates = [_fate_at(*at, path, tests) for path in paths]
         whole.decided_at = next((fate.decided_at for fate in fates if fate.decided_at), None)
         whole.is_checked_for_nan |= any(fate.is_checked_for_nan for fate in fates)
         paths = {path for fate in fates for path in fate.returned}
@@ -58,9 +63,9 @@ def fate_in(frame: FrameType | None) -> Fate:
 
 
 @lru_cache(maxsize=1024)
-def _fate_at(code: CodeType, offset: int, line: int, path: Path) -> Fate:
+def _fate_at(code: CodeType, offset: int, line: int, path: Path, tests: frozenset[str]) -> Fate:
     parents = _parents_in("".join(linecache.getlines(code.co_filename)))
-    search = _Search(code.co_filename, parents)
+    search = _Search(code, parents, tests)
     calls = [node for node in parents if isinstance(node, ast.Call) and node.lineno == line]
     if hasattr(code, "co_positions"):
         _, last, column, end = next(itertools.islice(code.co_positions(), offset // 2, None))
@@ -90,11 +95,15 @@ def _name_of(function: ast.expr) -> str:
 
 
 class _Search:
-    """Follows the number through one function."""
+    """Follows the number through one file, from the function that gets it."""
 
-    def __init__(self, file: str, parents: dict[ast.AST, ast.AST]) -> None:
+    def __init__(
+        self, start: CodeType, parents: dict[ast.AST, ast.AST], tests: frozenset[str]
+    ) -> None:
         self.fate = Fate()
-        self._file, self._parents = file, parents
+        #: Those that are running. The file's other tests have numbers of their own.
+        self._tests = tests
+        self._file, self._start, self._parents = start.co_filename, start.co_name, parents
         self._seen: set[tuple[ast.AST, Path]] = set()
 
     def follow(self, node: ast.expr, path: Path) -> None:
@@ -115,11 +124,14 @@ class _Search:
                 self.follow(parent, path)
             case ast.Call() if node is not parent.func:
                 self.passed_to(parent, path)
+                self._enter(parent, node, path)
             case ast.Attribute(attr=method) if method in _NUMERIC:
                 if isinstance(call := self._parents[parent], ast.Call):
                     self.follow(call, ())
+            case ast.keyword():
+                self._enter(self._parents[parent], node, path)
             case ast.Return() | ast.Lambda():
-                self.fate.returned.add(path)
+                self._return(self._scope_of(node), path)
             case _:
                 self._move(node, parent, path)
 
@@ -163,9 +175,37 @@ class _Search:
         elif name in ("append", "extend") and isinstance(call.func, ast.Attribute):
             self._store(call.func.value, (None, *path) if name == "append" else path)
 
+    def _enter(self, call: ast.AST, argument: ast.expr, path: Path) -> None:
+        """Into each function of this file that has the name of the one called."""
+        if not isinstance(call, ast.Call):
+            return
+        for function in self._parents:
+            if isinstance(function, ast.FunctionDef) and function.name == _name_of(call.func):
+                names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
+                given = [*zip(names, call.args, strict=False)]
+                given += [(each.arg or "", each.value) for each in call.keywords]
+                holders = {name for name, value in given if value is argument}
+                for use in ast.walk(function):
+                    if _is_read(use) and isinstance(use, ast.Name) and use.id in holders:
+                        self.follow(use, path)
+
+    def _return(self, function: ast.AST, path: Path) -> None:
+        """The callers of the first function are known from the stack."""
+        if not isinstance(function, ast.FunctionDef) or function.name == self._start:
+            self.fate.returned.add(path)
+            return
+        for node in self._parents:
+            if isinstance(node, ast.Call) and _name_of(node.func) == function.name:
+                self.follow(node, path)
+
+    def _scope_of(self, node: ast.AST) -> ast.AST:
+        return node if isinstance(node, _SCOPES) else self._scope_of(self._parents[node])
+
     def _decide(self, node: ast.expr, path: Path) -> None:
         """Whether a container is empty says nothing of the numbers in it."""
-        if not path and self.fate.decided_at is None:
+        function = getattr(self._scope_of(node), "name", "")
+        is_running = function in self._tests or not function.startswith("test")
+        if not path and is_running and self.fate.decided_at is None:
             where = self._file, node.lineno
             self.fate.decided_at = f"{frames.place(*where)}: {frames.source(*where)}"
 
@@ -181,7 +221,10 @@ class _Search:
                 self.follow(use, path)
 
     def _later_uses(self, target: ast.expr) -> list[ast.expr]:
-        """In a loop, an earlier line comes later too."""
+        """In a loop, an earlier line comes later too. An attribute outlives its function."""
+        if isinstance(target, ast.Attribute):
+            attributes = (node for node in self._parents if isinstance(node, ast.Attribute))
+            return [node for node in attributes if node.attr == target.attr and _is_read(node)]
         scope: ast.AST = target
         first = target.lineno + 1
         while not isinstance(scope, _SCOPES):
@@ -191,11 +234,15 @@ class _Search:
         return [
             node
             for node in ast.walk(scope)
-            if isinstance(node, ast.Name | ast.Attribute)
-            and isinstance(node.ctx, ast.Load)
+            if isinstance(node, ast.Name)
+            and _is_read(node)
             and (node.lineno >= first or _follows(node, target))
             and ast.unparse(node) == variable
         ]
+
+
+def _is_read(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Load)
 
 
 def _follows(node: ast.expr, target: ast.expr) -> bool:

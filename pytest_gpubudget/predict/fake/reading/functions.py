@@ -3,15 +3,18 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pytest_gpubudget.model.errors import CannotPredict
 from pytest_gpubudget.predict.fake import assumed
 from pytest_gpubudget.predict.fake.reading import arrays, branches, readers, unknown
 from pytest_gpubudget.predict.fake.reading.unknown import Unknown
+from pytest_gpubudget.predict.fake.rebinding import Pair
 from pytest_gpubudget.predict.fake.storages import Doubt, Storages
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals
@@ -61,12 +64,28 @@ def answering() -> Iterator[None]:
         yield
 
 
+def for_assert_close() -> Pair:
+    """torch would report a refusal inside it as a fault of its own."""
+    compare = torch.testing.assert_close
+
+    @wraps(compare)
+    def compare_or_refuse(*args: Any, **kwargs: Any) -> None:
+        try:
+            compare(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__cause__, CannotPredict):
+                raise error.__cause__ from None
+            raise
+
+    return compare, compare_or_refuse
+
+
 def _spread_doubt(storages: Storages, args: Any, result: Any) -> None:
     """A tensor that is made with an unknown number, as `torch.tensor(losses)` is, has no values."""
 
     def is_doubtful(value: Any) -> bool:
         if type(value) in (list, tuple):
-            return any(map(is_doubtful, value[:1] + value[-1:]))
+            return not {*map(type, value)} <= {int, bool} and any(map(is_doubtful, value))
         if isinstance(value, Tensor):
             return storages.lacks_data(value)
         return isinstance(value, arrays.UnknownArray) or unknown.is_unknown(value)
