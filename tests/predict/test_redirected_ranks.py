@@ -52,6 +52,28 @@ def test_each_rank_is_predicted_as_if_it_had_named_the_device(predicting):
     assert redirected == named and min(named["test_it[ddp]"]) > 40 * 2**20
 
 
+def test_synchronized_batch_norm_computes_what_one_norm_over_all_batches_does(predicting):
+    predicting.write("""
+        def outcome(norm, rows, device):
+            torch.manual_seed(0)
+            nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+            batch, gradient = (3 * torch.randn(8, 4, 5)[rows].to(device) + 1 for _ in range(2))
+            output = norm.to(device)(batch.requires_grad_())
+            output.backward(gradient)
+            parts = output, batch.grad, norm.running_mean, norm.running_var
+            return [part.detach().cpu() for part in (*parts, norm.weight.grad, norm.bias.grad)]
+
+        def test_it(profiler):
+            rows = slice(0, 3), slice(3, 8)
+            ranks = profiler.spawn(lambda rank: outcome(nn.SyncBatchNorm(4), rows[rank], "cuda"))
+            joins = [torch.cat] * 2 + [lambda pair: pair[1]] * 2 + [sum] * 2
+            joined = [join(pair) for join, pair in zip(joins, zip(*ranks.returned))]
+            whole = outcome(nn.BatchNorm1d(4), slice(8), "cpu")
+            torch.testing.assert_close(joined, whole, rtol=1e-4, atol=1e-4)
+    """)
+    predicting.check(REDIRECT).assert_outcomes(passed=1)
+
+
 @pytest.mark.parametrize(
     "code",
     ["model.to('cuda:1')", "nn.parallel.DistributedDataParallel(model.cuda(), device_ids=[1])"],

@@ -229,6 +229,23 @@ def test_an_unused_weight_gets_no_gradient_under_ddp(ranks, option):
     ranks.check().assert_outcomes(passed=1)
 
 
+def test_synchronized_batch_norm_exchanges_its_statistics(ranks):
+    ranks.write("""
+        def train():
+            model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.BatchNorm2d(64))
+            model = ddp(nn.SyncBatchNorm.convert_sync_batchnorm(model), 64)
+            batch = torch.ones(64, 3, 256, 256, device="cuda")
+            return lambda: model(batch).sum().backward()
+
+        @fake
+        def test_it(profiler): profiler.spawn(train, world_size=64, steps=2, warmup=2)
+    """)
+    (found,) = passing(ranks)["test_it"]
+    assert talk_of(found)["calls"] == {"all_gather": 1, "all_reduce": 2, "broadcast": 2}
+    # The norm's input and both gradients, beside the batch.
+    assert found["memory"]["peak_allocated_bytes"] == approx((3 * 1024 + 48) * MIB, rel=0.01)
+
+
 def test_the_process_is_left_as_it_was_even_after_an_error(ranks):
     ranks.write("""
         @fake

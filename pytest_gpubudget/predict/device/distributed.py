@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_gpubudget.predict.device import sharding
+from pytest_gpubudget.predict.device import sharding, sync_batch_norm
 from pytest_gpubudget.predict.device.redirector import CALL, cannot_stand_in, check_card
 from pytest_gpubudget.system import roles
 from pytest_gpubudget.system.patching import added, patched
@@ -33,6 +33,7 @@ def standing_in() -> Iterator[None]:
             """It is slow to import, and of no use without a process group."""
             for owner, name, value in list(sharding.replacements()):
                 stack.enter_context(added(owner, name, value))
+            stack.enter_context(sync_batch_norm.standing_in())
 
         def start_group(arguments: Arguments) -> None:
             change_sharding()

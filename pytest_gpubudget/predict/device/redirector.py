@@ -47,10 +47,14 @@ _PLUMBING = (
     *(frames.OWN + "predict", frames.TORCH + "overrides.py"),
     *(inspect.getfile(DeviceContext), frames.TORCH + "_dynamo"),
 )
-#: These parts of torch move tensors to the card and back, so they are told what the user's code is.
+#: These parts of torch move tensors to the card and back, or insist on one. So they are told what
+#: the user's code is.
 _SHARDING = tuple(
-    frames.TORCH + os.path.join("distributed", *name.split("/"))
-    for name in ("fsdp", "_composable", "utils.py", "tensor/_api.py", "tensor/parallel")
+    frames.TORCH + name.replace("/", os.sep)
+    for name in (
+        *("distributed/fsdp", "distributed/_composable", "distributed/utils.py"),
+        *("distributed/tensor/_api.py", "distributed/tensor/parallel", "nn/modules/batchnorm.py"),
+    )
 )
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
 _LINEAR_IN_PARTS = partial(in_parts, torch.ops.aten.linear.default)
