@@ -22,7 +22,7 @@ _SHARDABLE = {"dropout", "scaled_dot_product_attention", "softmax", "log_softmax
 
 def replacements() -> Iterator[Replacement]:
     # It would warn that a CPU's generator cannot be split among ranks, which takes no memory.
-    warns: Any = internals.find("is_rng_supported_mesh")
+    warns = internals.is_rng_supported_mesh
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.distributed.") and vars(module).get(warns.__name__) is warns:
             yield module, warns.__name__, lambda mesh: False
