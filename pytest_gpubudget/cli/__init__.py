@@ -38,13 +38,14 @@ def _parser() -> argparse.ArgumentParser:
         return found.add_argument
 
     about = "measure a script as it is; 1 if it is over --mb or does not fit the card"
-    usage = "%(prog)s [--gpu=NAME] [--mb=SIZE] [--fake] [--steps=N] [-o PATH] [-m] SCRIPT [ARG ...]"
+    usage = "%(prog)s [OPTION ...] SCRIPT [ARG ...]"
     # Without abbreviations, as those could be the script's own options.
     add = command("run", _run, about, usage=usage, allow_abbrev=False)
     about = "the card to predict for. Default: this machine's GPU is measured, or else an A100"
     add("--gpu", metavar="NAME", help=f"{about} is predicted")
     add("--mb", metavar="SIZE", help="ceiling on the allocated peak: MiB, or text such as 70GiB")
     add("--fake", action="store_true", help="tensors have no data, so a model of any size runs")
+    add("--ranks", type=int, metavar="N", help="with --fake: it is one of N ranks, as in torchrun")
     add("--steps", type=int, metavar="N", help="end the script after N optimizer steps")
     add("-o", "--output", action="append", default=[], metavar="[FORMAT:]PATH", help=_FORMATS)
     add("-m", dest="module", action="store_true", help="SCRIPT is a module, as for python -m")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -25,8 +26,8 @@ from pytest_gpubudget.system.processes import cause_of_death
 
 _NO_RUNS = NoRuns(lambda: RunError("a script is run only once"))
 _ELSEWHERE = (
-    "its child processes used torch, and only its own is measured: run one rank by itself, or "
-    "use profiler.spawn in a test"
+    "its child processes used torch, and only its own is measured: predict one rank with "
+    "--fake --ranks=N, or use profiler.spawn in a test"
 )
 
 
@@ -45,8 +46,11 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
 
 def plan_of(arguments: argparse.Namespace) -> Plan:
     name = cards.DEFAULT if arguments.gpu is None else arguments.gpu
-    if arguments.steps is not None and arguments.steps < 1:
-        raise SettingError(f"--steps: expected at least 1, got {arguments.steps}")
+    for option in ("steps", "ranks"):
+        if (count := getattr(arguments, option)) is not None and count < 1:
+            raise SettingError(f"--{option}: expected at least 1, got {count}")
+    if arguments.ranks and not arguments.fake:
+        raise SettingError("--ranks needs --fake, as the other ranks and their data do not exist")
     try:
         own = cards.parse_definitions([name]) if "=" in name else []
     except SettingError as error:
@@ -57,17 +61,14 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         raise SettingError(f"--{error}") from None
     settings = Settings(**fields, fake=arguments.fake, slowdown=None)
     is_predicted = settings.fake or (arguments.gpu is not None and settings.gpu is not None)
-    return Plan(settings, arguments.steps, may_use_a_gpu=not is_predicted)
+    return Plan(settings, arguments.steps, may_use_a_gpu=not is_predicted, ranks=arguments.ranks)
 
 
 def run(command: list[str], is_module: bool, plan: Plan) -> tuple[int, dict[str, Any] | None]:
     """Runs it, and prints what was found. Returns the exit status and the report, if any."""
     ending = launch(["-m" if is_module else "--", *command], plan, _show_progress)
     name, outcome = command[0], ending.outcome or Outcome()
-    status = 0 if outcome.was_stopped else ending.status
-    status = status if status >= 0 else 128 - status  # As a shell reports a signal.
-    status = 2 if outcome.obstacle else status
-    heading = f"{name} {_how_it_ended(ending)}"
+    status, heading = _status(ending.status, outcome), f"{name} {_how_it_ended(ending)}"
     measurement = outcome.measurement
     if measurement is None or not (
         measurement.memory.peak_allocated_bytes or outcome.out_of_memory
@@ -81,6 +82,17 @@ def run(command: list[str], is_module: bool, plan: Plan) -> tuple[int, dict[str,
     report = document.build(tests, mode="check", commit=git.head(Path()))
     print("", *script.render(report, heading, outcome.steps, is_whole=not status), sep="\n")
     return status or int(judgement.failed), report
+
+
+def _status(scripts: int, outcome: Outcome) -> int:
+    """The script's own, with a signal as a shell reports it."""
+    if outcome.obstacle:
+        return 2
+    if outcome.was_stopped:
+        return 0
+    if scripts and outcome.error == KeyboardInterrupt.__name__:  # Python may say 1, a misfit's.
+        return 128 + signal.SIGINT
+    return scripts if scripts >= 0 else 128 - scripts
 
 
 def _judged(
@@ -107,7 +119,7 @@ def _judged(
 def _how_it_ended(ending: Ending) -> str:
     outcome, progress = ending.outcome, ending.progress
     steps = outcome.steps if outcome else progress.steps if progress else 0
-    after = f"after {counted(steps, 'optimizer step')}"
+    after = f"after {counted(steps, 'optimizer step')}" if steps else "without an optimizer step"
     if outcome is not None and outcome.was_stopped:
         return f"was stopped {after}"
     if outcome is not None and outcome.error and ending.status:
@@ -127,7 +139,8 @@ def _what_is_known(ending: Ending, plan: Plan) -> str:
     memory = outcome.measurement.memory if outcome.measurement else None
     why = outcome.obstacle or (memory and memory.elsewhere and _ELSEWHERE)
     if not why and plan.settings.gpu is not None:
-        why = "it put no tensor on the GPU" + " until then" * bool(ending.status)
+        more = " until then" if ending.status else " (--gpu=none measures tensors on the CPU)"
+        why = f"it put no tensor on the GPU{more}"
     return f"Nothing was measured: {why or 'it made no tensor'}."
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_gpubudget.diagnose import memory as diagnosis
 from pytest_gpubudget.model.checks import Against, Finding
 from pytest_gpubudget.model.units import format_duration, format_size
-from pytest_gpubudget.report import causes, figures, loading, summary
+from pytest_gpubudget.report import causes, figures, loading, ranks, summary
 from pytest_gpubudget.report.figures import Json
 from pytest_gpubudget.report.sentences import sentence
 from pytest_gpubudget.report.terminal import inert
@@ -24,7 +24,8 @@ def render(document: Json, heading: str, steps: int, is_whole: bool) -> Iterator
         lines += _fit(test, document["environment"], is_whole)
     checks = (check for check in test["checks"] if check["reason"] not in _ON_THE_FIT)
     lines += [check["message"].partition("\n")[0] for check in checks]
-    lines += [*_times(measurement, steps), *_composition(measurement), *_advice(test)]
+    lines += [*_times(measurement, steps), *ranks.sentences(measurement)]
+    lines += [*_composition(measurement), *_advice(test)]
     if remarks := list(_remarks(test, steps, is_whole)):
         lines += ["", *remarks]
     return (inert(part).rstrip() for line in lines for part in line.split("\n"))

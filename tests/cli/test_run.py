@@ -8,9 +8,11 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 from pytest_gpubudget import cli
 from pytest_gpubudget.runs.script import launcher
+from pytest_gpubudget.runs.script.steps import after_each_pass
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -78,23 +80,85 @@ def gpubudget_output(capfd):
     return lambda *args: (cli.main(args), capfd.readouterr().out)[1]
 
 
-def test_a_model_too_large_for_the_card_gets_the_advice_that_is_enough(run):
+def test_a_model_too_large_for_the_card_gets_the_advice_that_is_enough(run, tmp_path):
+    (tmp_path / "checkpoint-500").mkdir()
+    torch.save(torch.ones(4096), tmp_path / "checkpoint-500" / "model.pt")
     source = """
+        import os, torch
         from training import train
 
+        os.mkdir("checkpoint-600")
+        torch.save(torch.randn(4096, 4096), "checkpoint-600/model.pt")
         while True:
             try:
                 train(16384, 10)
             except BaseException:
                 pass
     """
-    status, out, _ = run(source, "--gpu=T4", "--fake", "--steps=2", "--mb=30GiB", "work/train.py")
+    status, out, err = run(source, "--gpu=T4", "--fake", "--steps=2", "--mb=30GiB", "work/train.py")
     assert status == 1
+    assert "real checkpoint" not in err
+    assert not (tmp_path / "checkpoint-600").exists()  # A real run would resume from the stub.
     assert "stopped after 2 optimizer steps" in out
     assert "It does not fit the T4" in out and "is within the budget of 30720.0 MiB" in out
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert "parameters 4096.2 MiB" in lines and "optimizer state 8192.5 MiB" in lines
     assert any("Adafactor" in line and line.endswith(": enough") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("turns", "ends"),
+    [("aaa", [1, 2, 3]), ("abcabca", [1, 4, 7]), ("aabaab", [1, 2, 4, 5]), ("abbb", [1, 3, 4])],
+    ids=["one", "in turn", "one more often", "a second phase"],
+)
+def test_a_step_is_a_pass_of_the_loop_however_many_optimizers_it_has(turns, ends):
+    optimizers = {name: torch.optim.SGD([torch.ones(1)]) for name in turns}
+    taken, ended = [], []
+    with after_each_pass(lambda: ended.append(len(taken))):
+        for name in turns:
+            taken.append(name)
+            optimizers[name].step()
+    assert ended == ends
+
+
+def test_a_script_for_torchrun_is_predicted_as_one_rank_of_many(run):
+    source = """
+        import os, torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        model = fully_shard(torch.nn.Linear(8192, 8192, bias=False, device="cuda"))
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(3):
+            loss = model(torch.ones(4, 8192, device="cuda")).sum()
+            loss.backward()
+            optimizer.step()
+        if loss.item() < 1:
+            print("converged")
+    """
+    status, _, err = run(source, "--fake", "work/train.py")
+    assert status == 2 and "it expects torchrun: predict one of N ranks" in err
+
+    status, out, _ = run(source, "--fake", "--ranks=16", "work/train.py")
+    assert "optimizer state 32.0 MiB" in " ".join(out.split())  # Twice 256 MiB, over 16.
+    assert "16 ranks; only rank 0 has run" in out
+    assert status == 2 and "converged" not in out and "end the script earlier with --steps" in out
+
+
+def test_ctrl_c_gives_the_figures_until_then_and_no_verdict(run):
+    source = """
+        import signal
+        from training import train
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        train(64, 2)
+        signal.raise_signal(signal.SIGINT)
+    """
+    status, out, _ = run(source, "work/train.py")
+    assert status == 128 + signal.SIGINT
+    assert "raised after 2 optimizer steps: KeyboardInterrupt" in out
+    assert "Peak until then" in out and "It fits" not in out
 
 
 def test_a_crash_gives_its_own_traceback_and_the_figures_until_then(run):
@@ -169,6 +233,7 @@ def test_the_script_is_started_as_python_starts_it(run, tmp_path, monkeypatch, h
         (["--gpu=A30: memory=24 GiB", "work/train.py"], "it lacks capability"),
         (["--mb=1,5 GiB", "work/train.py"], "--mb: "),
         (["--steps=0", "work/train.py"], "--steps: expected at least 1"),
+        (["--ranks=8", "work/train.py"], "--ranks needs --fake"),
         (["-o", "json:work/train.py", "work/train.py"], "is being read"),
         (["-o", "report.txt", "work/train.py"], "unknown format 'txt'"),
     ],

@@ -1,16 +1,18 @@
 """What the command and the script's process tell each other, through files in a private folder."""
 
+import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from io import FileIO
-from os import replace  # Bound now: --fake replaces this and `open`, to guard the checkpoints.
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_gpubudget.model.checks import Check
 from pytest_gpubudget.model.measurement import Measurement
 from pytest_gpubudget.model.settings import Settings
+
+#: --fake would take a bare pickle for a real checkpoint, and refuse to replace it.
+_HEADER = b"gpubudget\n"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Plan:
     steps: int | None
     #: Whether a real GPU is used if there is one. Otherwise it is always predicted.
     may_use_a_gpu: bool
+    #: Of how many ranks it is the first, on the fake process group; None starts no group.
+    ranks: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,13 @@ Message = TypeVar("Message", Plan, Progress, Outcome)
 def write(folder: Path, message: Plan | Progress | Outcome) -> None:
     """In place of the last one of its kind. A reader never sees a part of it."""
     path = folder / type(message).__name__
-    with FileIO(path.with_suffix(".new"), "w") as file:
-        pickle.dump(message, file)
-    replace(path.with_suffix(".new"), path)
+    path.with_suffix(".new").write_bytes(_HEADER + pickle.dumps(message))
+    os.replace(path.with_suffix(".new"), path)
 
 
 def read(folder: Path, kind: type[Message]) -> Message | None:
     try:
-        message: Message = pickle.loads((folder / kind.__name__).read_bytes())
+        message: Message = pickle.loads((folder / kind.__name__).read_bytes()[len(_HEADER) :])
     except FileNotFoundError:
         return None
     return message

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -14,11 +15,13 @@ import torch
 from pytest_gpubudget.devices import environment
 from pytest_gpubudget.devices.backend import backend_for, resolve_device
 from pytest_gpubudget.devices.cuda.unusable import unusable_gpu
+from pytest_gpubudget.measure import merging
+from pytest_gpubudget.measure.collectives import UntimedCollectives
 from pytest_gpubudget.measure.meter import DEFAULT_NAME, Meter
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
 from pytest_gpubudget.predict import tuning
-from pytest_gpubudget.predict.device import stand_ins
+from pytest_gpubudget.predict.device import fake_world, stand_ins
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.runs.out_of_memory import out_of_memory
@@ -31,7 +34,11 @@ from pytest_gpubudget.tracking import frames
 
 #: Short steps are not each written down.
 _TELL_EVERY_S, _TOLD_AT_FIRST = 0.5, 20
-_NEEDS_VALUES = "it needs values there: end it before that line with --steps, or leave out --fake"
+_NEEDS_DATA = "--fake cannot pass that line: end the script earlier with --steps, or leave it out"
+_NEEDS_A_LAUNCHER = "it expects torchrun: predict one of N ranks with --fake --ranks=N"
+_A_LAUNCHERS_VARIABLE = re.compile(
+    r"(KeyError: '|.*environment variable )((LOCAL_)?RANK|WORLD_SIZE)"
+)
 
 
 class Watcher:
@@ -78,8 +85,11 @@ class Watcher:
     def _measure_on(self, device: torch.device) -> None:
         if os.getpid() != self._pid:
             return
-        settings = self._plan.settings
-        meter = Meter(backend_for(device, settings.gpu), settings=settings)
+        settings, collectives = self._plan.settings, None
+        if ranks := self._plan.ranks:
+            collectives = UntimedCollectives(ranks)
+            self._stack.enter_context(fake_world.as_rank_0(ranks, collectives.see))
+        meter = Meter(backend_for(device, settings.gpu), settings=settings, collectives=collectives)
         self._stack.enter_context(meter.active())
         recording = meter.begin(DEFAULT_NAME)
         meter.begin_step(recording)
@@ -161,9 +171,11 @@ class Watcher:
         exchange.write(self._folder, outcome)
 
     def _obstacle(self, error: BaseException) -> str | None:
-        """Why the script has raised, where that is due to the prediction and not to the script."""
+        """Why the script has raised, where the cause is how it was run."""
         if isinstance(error, CannotPredict) and not isinstance(error, NeedsRealGpu):
-            return _NEEDS_VALUES if self._plan.settings.fake else str(error)
+            return _NEEDS_DATA
+        if _A_LAUNCHERS_VARIABLE.match(_first_line(error)):
+            return _NEEDS_A_LAUNCHER
         return stand_ins.explain(error) if Tracer.current is not None else None
 
     def _with_figures(
@@ -172,10 +184,12 @@ class Watcher:
         settings, backend = self._plan.settings, meter.backend
         if not recording.count:
             meter.end_step(recording)
+        measurement, ranks = meter.finish(recording), self._plan.ranks
+        if ranks:
+            measurement = merging.standing_for_all(measurement, ranks, settings.metric)
+        described = environment.describe(backend.device, settings.gpu, ranks or 1)
         outcome = replace(
-            outcome,
-            measurement=meter.finish(recording),
-            environment=environment.describe(backend.device, settings.gpu) | {"against": None},
+            outcome, measurement=measurement, environment=described | {"against": None}
         )
         if error is None:
             return outcome
