@@ -38,7 +38,8 @@ def keep_libraries_imported(monkeypatch):
 
     def is_library(name):
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or libraries[0]
-        return name.startswith(("pytest_gpubudget", "torch")) or file.startswith(libraries)
+        is_installed = file.startswith(libraries) or "site-packages" in file
+        return name.startswith(("pytest_gpubudget", "torch")) or is_installed
 
     create = SysModulesSnapshot.__init__
     monkeypatch.setattr(

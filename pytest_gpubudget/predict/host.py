@@ -38,7 +38,7 @@ def widening(func: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_if_it_computes, kernel)
     if name in _MISSING:
         return partial(_in_float32, func)
-    if name in ("mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype"):
+    if name.removesuffix("_out") in ("mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype"):
         return partial(_product_in, func.overloadpacket.default)
     if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
         return partial(_attention, func)
@@ -137,9 +137,12 @@ def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(part.to(dtype) if part.dim() == 4 else part for part in results)
 
 
-def _product_in(product: Any, *args: Any, **kwargs: Any) -> Any:
+def _product_in(product: Any, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
     """Only CUDA's products take the result's dtype, which is their last argument."""
-    return product(*(operand.float() for operand in args[:-1]), **kwargs).to(args[-1])
+    result = product(*(operand.float() for operand in args[:-1]), **kwargs).to(args[-1])
+    if out is None:
+        return result
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def _histogram(func: Any, source: Tensor, *args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Tensors without data."""
 
 import pytest
+import torch
 
 TRAINING = """
     @pytest.fixture
@@ -149,3 +150,17 @@ def test_channels_stay_last(predicting):
     """)
     fake, real = (predicting.check(FAKE=n).tests["test_it"] for n in (1, 0))
     assert fake.outcome == "passed" and fake.peak == real.peak
+
+
+def test_a_product_is_summed_into_a_wider_tensor_as_trl_does(predicting):
+    if "dtype_out" not in torch.ops.aten.addmm.overloads():
+        pytest.skip("this torch has no out_dtype")
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=bool(knob("FAKE", 1)))
+        def test_it():
+            total, part = torch.ones(4, 4, device="cuda"), torch.full((4, 4), 3.0).cuda().bfloat16()
+            torch.addmm(total, part, part, out_dtype=torch.float32, out=total)
+            assert total.unique().tolist() == [37]
+    """)
+    for fake in (0, 1):
+        predicting.check(FAKE=fake).assert_outcomes(passed=1)
