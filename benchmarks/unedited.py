@@ -109,14 +109,15 @@ def scripts(place):
     rows = (json.dumps({"text": " ".join(str(n * k) for k in range(200))}) for n in range(64))
     (place.folder / "texts/train.jsonl").write_text("\n".join(rows))
     vision = [place.source_of("opacus") / "examples/vision_benchmark.py", "--device=cuda"]
-    vision += ["--steps=10", "--workers=0"]
+    # With privacy on, its hooks refuse ResNet's in-place ReLU, under plain Python too.
+    vision += ["--steps=10", "--workers=0", "--disable-dp", "--architecture=resnet50"]
     sft = [place.file_of("trl").parent / "scripts/sft.py", "--dataset_name=texts", "--use_peft"]
     sft += ["--model_name_or_path=distilbert/distilgpt2", "--output_dir=out", "--report_to=none"]
     zoo = ["-m", "rl_zoo3.train", "--algo=sac", "--env=Pendulum-v1"]
     cases = {
-        "opacus, ResNet-18, batch 4": ([], [*vision, "--batch-size=4"], 0),
+        "opacus, ResNet-50, batch 4": ([], [*vision, "--batch-size=4"], 0),
         "the same, --fake": (["--fake"], [*vision, "--batch-size=4"], 0),
-        "the same, --fake, batch 2048": (["--fake"], [*vision, "--batch-size=2048"], 1),
+        "the same, --fake, batch 1000": (["--fake"], [*vision, "--batch-size=1000"], 1),
         "trl, LoRA on distilgpt2, --fake": (["--fake"], sft, 0),
         "rl_zoo3, SAC": ([], zoo, 0),
     }
