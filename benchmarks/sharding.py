@@ -1,10 +1,11 @@
 """One rank under `fake=True`: against real ranks on the virtual GPU, and what it costs at 70 B.
 
-    .venv-cuda/bin/python benchmarks/sharding.py peaks [--ranks 4]    # about seven minutes
-    python benchmarks/sharding.py cost    # about two minutes; it needs transformers
+    .venv-cuda/bin/python benchmarks/sharding.py peaks [--ranks 4] [--kernel-us 10]
+    python benchmarks/sharding.py cost [--steps N]    # It needs transformers.
 
 The truth is the largest `torch.cuda.max_memory_allocated()` of ranks that run torch's CUDA build
-over NCCL, while the plugin measures nothing.
+over NCCL, while the plugin measures nothing. With kernels of 10 µs the card waits for the host, and
+with 2000 the host runs ahead, as in training at size. Each part takes several minutes.
 """
 
 import argparse
@@ -23,14 +24,14 @@ TOLERANCE = 0.01
 LIMITS = {"seconds": 60, "host, MiB": 2048, "disk, MiB": 10}
 
 
-def peaks(folder, ranks):
+def peaks(folder, ranks, kernel_us):
     sys.path.insert(0, str(ROOT / "tests"))
     from virtual_gpu import Machine
 
     shutil.copy(ROOT / "benchmarks/sharding_suite.py", folder / "test_it.py")
     report = run_gate(folder, folder, "--gpu-budget", "-k", "predicted", RANKS=ranks)
     assert report["status"] == 0, [test["reason"] for test in report["tests"]]
-    machine = Machine.create(folder, ranks)
+    machine = Machine.create(folder, ranks, kernel_us=kernel_us, spin=False)
     status, _ = run_pytest(folder, "-k", "real", RANKS=ranks, **machine.environment())
     machine.close()
     assert status == 0
@@ -47,12 +48,13 @@ def peaks(folder, ranks):
     return all(abs(row[3]) <= TOLERANCE for row in rows)
 
 
-def cost(folder):
+def cost(folder, steps):
     shutil.copy(ROOT / "benchmarks/sharding_70b.py", folder / "test_it.py")
     rows = []
     for shard in ("fully_shard", "fully_sharded_data_parallel"):
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        report = run_gate(folder, folder, "--gpu-budget", f"test_it.py::test_it[{shard}]")
+        chosen = f"test_it.py::test_it[{shard}]"
+        report = run_gate(folder, folder, "--gpu-budget", chosen, STEPS=steps)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         (test,) = report["tests"]
         assert report["status"] == 0, test["reason"]
@@ -77,10 +79,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=("peaks", "cost"))
     parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--kernel-us", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=0, help="default: until the peak levels off")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        is_met = peaks(folder, options.ranks) if options.part == "peaks" else cost(folder)
+        if options.part == "peaks":
+            is_met = peaks(Path(name), options.ranks, options.kernel_us)
+        else:
+            is_met = cost(Path(name), options.steps)
     return 0 if is_met else 1
 
 

@@ -1,5 +1,6 @@
 """Llama 3's 70 B model under FSDP on 64 H100s, for sharding.py. It needs transformers."""
 
+import os
 import resource
 
 import psutil
@@ -22,6 +23,7 @@ LLAMA_70B = {
     "max_position_embeddings": LENGTH,
     "use_cache": False,
 }
+STEPS = int(os.environ.get("STEPS", 0)) or None
 IMPORTS_BYTES = psutil.Process().memory_info().rss
 
 
@@ -62,6 +64,6 @@ def train(rank, world_size, shard):
 @pytest.mark.parametrize("shard", [fully_shard, fully_sharded_data_parallel])
 @pytest.mark.gpu_budget(gpu="H100", fake=True)
 def test_it(profiler, shard):
-    profiler.spawn(train, shard, world_size=64)
+    profiler.spawn(train, shard, world_size=64, steps=STEPS, warmup=0)
     peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     profiler.extra_info["host_bytes"] = peak_bytes - IMPORTS_BYTES

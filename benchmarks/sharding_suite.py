@@ -55,8 +55,8 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def ddp(rank, **options):
-    return nn.parallel.DistributedDataParallel(Model().to(rank), device_ids=[rank], **options)
+def ddp(rank, norm=nn.LayerNorm, **options):
+    return nn.parallel.DistributedDataParallel(Model(norm).to(rank), device_ids=[rank], **options)
 
 
 def ddp_in_16_bits(rank):
@@ -143,12 +143,18 @@ CASES = {
     "DDP": ddp,
     "DDP, gradients in the buckets": partial(ddp, gradient_as_bucket_view=True),
     "DDP, 16-bit buckets": ddp_in_16_bits,
+    "DDP, SyncBatchNorm": partial(ddp, norm=lambda width: nn.SyncBatchNorm(LENGTH)),
     "FullyShardedDataParallel": wrapped,
     "the same, from meta, bfloat16, recomputed": wrapped_from_meta,
     "the same, weights kept gathered": partial(
         wrapped, sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP
     ),
     "the same, offloaded": partial(wrapped, cpu_offload=fsdp.CPUOffload(True)),
+    "the same, hybrid": lambda rank: wrapped(
+        rank,
+        device_mesh=two_by_the_rest("copies", "shards"),
+        sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD,
+    ),
     "fully_shard": sharded,
     "fully_shard, from meta, bfloat16, recomputed": sharded_from_meta,
     "fully_shard, weights kept gathered": partial(sharded, reshard_after_forward=False),

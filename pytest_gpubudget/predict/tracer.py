@@ -22,6 +22,7 @@ from pytest_gpubudget.predict.device.redirector import CALL
 from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
 from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.kernels.plan import NO_PLAN
+from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.time.launcher import Launcher
 from pytest_gpubudget.predict.time.launches import switches_of
 from pytest_gpubudget.system import clock
@@ -336,7 +337,10 @@ class Tracer(Tracker):
             is_dense = type(source := args[0]) in PLAIN and internals.has_storage(source)
             storage = is_dense and self.ledger.storages.get(id(source.untyped_storage()))
             if storage and storage.counted_bytes >= 0:
-                return operator.kernel(*args, **kwargs)
+                if NoData.current is None or internals.len_torch_dispatch_stack() != 1:
+                    return operator.kernel(*args, **kwargs)
+                with internals.DisableTorchDispatch():  # That mode would only hand a view on.
+                    return operator.kernel(*args, **kwargs)
         return super().run_view(operator, args, kwargs)
 
     def _place_inputs(self, operator: Operator, args: Any, uses: list[Use]) -> tuple[bool, bool]:

@@ -15,6 +15,7 @@ LINK_BYTES_PER_S = 450e9
 #: cuBLAS's on an H100, for forward and for backward.
 WORKSPACES_MIB = 64
 TRAINING = """
+import gc
 import torch.distributed as dist
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -117,7 +118,7 @@ def test_it_has_the_figures_of_real_ranks(ranks):
         def train(profiler, world_size):
             for how in (split, wrapped, sharded, ddp):
                 profiler(build(world_size, how, 768), name=how.__name__, steps=2, warmup=2)
-                __import__("gc").collect()
+                gc.collect()
 
         @pytest.mark.gpu_budget(gpu="H100")
         def test_real(profiler): profiler.spawn(train)

@@ -1,10 +1,12 @@
 """Collectives of one rank that stands for all, under `fake=True`.
 
-torch's fake process group would copy tensors that have no data, and sum nothing. So a dispatch mode
+torch's fake process group would copy tensors that have no data, and sum nothing. So this module
 answers in its place, as if every other rank held what this one does.
 """
 
+import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pytest_gpubudget.predict.fake import NoData, lacks_data
+from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.collectives import (
     FUNCTIONAL,
@@ -21,45 +24,38 @@ from pytest_gpubudget.tracking.collectives import (
     collective_of,
     group_of,
 )
-from pytest_gpubudget.tracking.internals import TorchDispatchMode
 from pytest_gpubudget.tracking.modes import pushed
 from pytest_gpubudget.tracking.operators import by_name, tensors_in
 
 __tracebackhide__ = True
 
+_NAMESPACES = {"c10d", "fsdp", *FUNCTIONAL}
 #: Is handed each collective, with a function that carries it out, and returns what that does.
 Observer = Callable[[Collective, Callable[[], Any]], Any]
 
 
-class FakeCollectives(TorchDispatchMode):
-    """Carries out each collective alone. It lies on top of `NoData`."""
+def carried_out_alone(observer: Observer) -> AbstractContextManager[None]:
+    """Teaches `NoData` collectives. A mode of their own would slow every other operator."""
+    # torch has wrapped it in torch.compiler.disable, and nothing compiles here.
+    any_other = inspect.unwrap(NoData.__torch_dispatch__)
 
-    supports_higher_order_operators = True
-
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.observer = observer
-
-
-def _dispatch(
-    mode: FakeCollectives, func: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    kwargs = kwargs or {}
-    if types and any(kind.__module__.startswith("torch.distributed.") for kind in types):
-        return NotImplemented  # A DTensor goes first, and its collectives come here.
-    namespace = getattr(func, "namespace", None)
-    # Their kernels are made of other operators, and some return their arguments without saying so.
-    if namespace in FUNCTIONAL or namespace == "fsdp":
+    def dispatch(mode: NoData, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (namespace := getattr(func, "namespace", None)) not in _NAMESPACES:
+            return any_other(mode, func, types, args, kwargs)
+        kwargs = kwargs or {}
+        if any(kind.__module__.startswith("torch.distributed.") for kind in types):
+            return NotImplemented  # A DTensor goes first, and its collectives come here.
+        if namespace != "c10d":
+            # These are made of other operators, and some return their arguments without saying so.
+            with pushed(mode):
+                keys = internals.DispatchKeySet(internals.DispatchKey.CPU)
+                return func.redispatch(keys, *args, **kwargs)
+        if (found := collective_of(func, args, kwargs)) is None:
+            return any_other(mode, func, types, args, kwargs)
         with pushed(mode):
-            keys = internals.DispatchKeySet(internals.DispatchKey.CPU)
-            return func.redispatch(keys, *args, **kwargs)
-    if namespace != "c10d" or (found := collective_of(func, args, kwargs)) is None:
-        return func(*args, **kwargs)
-    return mode.observer(found, partial(_carry_out, found, func, args, kwargs))
+            return observer(found, partial(_carry_out, found, func, args, kwargs))
 
-
-# In the body of the class, torch would wrap it in torch.compiler.disable. Nothing compiles here.
-FakeCollectives.__torch_dispatch__ = _dispatch  # type: ignore[method-assign,assignment]
+    return patched(NoData, "__torch_dispatch__", dispatch)
 
 
 def _carry_out(call: Collective, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

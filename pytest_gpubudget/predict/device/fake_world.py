@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from pytest_gpubudget.predict.device import dtensors
 from pytest_gpubudget.predict.device.distributed import Arguments, changing
-from pytest_gpubudget.predict.device.fake_collectives import FakeCollectives, Observer
+from pytest_gpubudget.predict.device.fake_collectives import Observer, carried_out_alone
 from pytest_gpubudget.system.patching import added, patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.collectives import CARDS_IN_A_MACHINE
@@ -44,7 +44,7 @@ def as_rank_0(size: int, observer: Observer) -> Iterator[None]:
         # Each work is done when its call returns.
         stack.enter_context(added(dist.Work, "is_completed", lambda work: True))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.enter_context(FakeCollectives(observer))
+        stack.enter_context(carried_out_alone(observer))
         yield
 
 
