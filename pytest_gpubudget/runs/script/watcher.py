@@ -30,7 +30,7 @@ from pytest_gpubudget.runs.script.exchange import Outcome, Plan, Progress
 from pytest_gpubudget.runs.script.steps import after_each_pass
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import added
-from pytest_gpubudget.tracking import frames
+from pytest_gpubudget.tracking import frames, internals
 
 #: Short steps are not each written down.
 _TELL_EVERY_S, _TOLD_AT_FIRST = 0.5, 20
@@ -66,7 +66,7 @@ class Watcher:
         ending.hide_own_frames()
         frames.AUTHORS[_script()] = "user"  # Even if it lies in an installed package.
         if has_a_gpu:  # The script may set CUDA's variables until it first uses the card.
-            torch.cuda._lazy_call(lambda: self._measure_on(resolve_device("auto")))
+            internals.lazy_call(lambda: self._measure_on(resolve_device("auto")))
         else:
             if settings.gpu is not None:
                 self._stack.enter_context(stand_ins.standing_in(settings.gpu))
