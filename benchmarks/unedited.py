@@ -1,7 +1,7 @@
 """Other projects' training scripts and tests, unedited, on a wheel installed outside the checkout.
 
 python benchmarks/unedited.py                 # about ten minutes
-python benchmarks/unedited.py scripts idle    # some of its parts: scripts, suite and idle
+python benchmarks/unedited.py scripts idle    # some of its parts: scripts, suite, regressions, idle
 
 The new environment borrows this one's packages, so torch is not installed twice. What else is
 needed comes from the package index, and distilgpt2 from the Hugging Face hub.
@@ -27,15 +27,16 @@ from harness import ROOT
 SOURCES = {"opacus": "1.6.0", "timm": "1.0.32"}
 PACKAGES = ("opacus==1.6.0", "torchvision", "trl==1.21.0", "peft", "rl_zoo3", "pytest-randomly")
 MODULES = ("layers", "layers_drop", "layers_pool", "scheduler", "utils", "task", "input_conv")
-#: A regression for the suite to find: an attention layer keeps a copy of its input.
+#: A regression for the suite to find: an attention layer keeps copies of its input or output.
 REGRESSION = """
 import timm.layers
 
 forward = timm.layers.MultiQueryAttentionV2.forward
 
 def keeping(self, x, *args, **kwargs):
-    self.kept = x.repeat(32, 1, 1, 1)
-    return forward(self, x, *args, **kwargs)
+    output = forward(self, x, *args, **kwargs)
+    self.kept = {}.repeat(256, 1, 1, 1)
+    return output
 
 timm.layers.MultiQueryAttentionV2.forward = keeping
 """
@@ -142,7 +143,6 @@ def scripts(place):
 
 def suite(place):
     project = place.source_of("timm")
-    (place.folder / "regression.py").write_text(REGRESSION)
     tests = ["pytest", "-q", *(f"tests/test_{name}.py" for name in MODULES)]
     measuring = ["--gpu-budget-all", f"--gpu-budget-report={place.folder / 'report.json'}"]
     ordered, check = ["-p", "no:randomly"], [*measuring, "--gpu-budget", "--gpu-budget-strict"]
@@ -150,11 +150,10 @@ def suite(place):
         "plain": (ordered, 0),
         "recorded": ([*ordered, *measuring, "--update-baselines"], 0),
         "checked, shuffled": ([*check, "-p", "randomly", "--randomly-seed=1"], 0),
-        "with a regression": ([*ordered, *check, "-p", "regression", "-k", "mqa or attn2d"], 1),
     }
     is_right = True
     for name, (options, status) in runs.items():
-        done = place.run("python", "-m", *tests, *options, cwd=project, PYTHONPATH=place.folder)
+        done = place.run("python", "-m", *tests, *options, cwd=project)
         line = re.sub(r" in [\d.]+s.*", "", done.stdout.splitlines()[-1])
         if name != "plain":
             report = place.report()
@@ -165,6 +164,32 @@ def suite(place):
         if done.returncode != status:
             print(f"FAILED with status {done.returncode}\n{done.stdout[-6000:]}")
             is_right = False
+    return is_right
+
+
+def regressions(place):
+    """These tests keep their tensors on the host, where a prediction follows only the model's."""
+    project, is_right = place.source_of("timm"), True
+    tests = [
+        "python",
+        "-m",
+        "pytest",
+        "-q",
+        "tests/test_layers.py::test_mqa_v2",
+        "--gpu-budget-all",
+    ]
+    for gpu, copied in {"A100": ("output", "x"), "none": ("x",)}.items():
+        command = [*tests, f"--gpu-budget-gpu={gpu}", "--gpu-budget-baselines=few"]
+        done = place.run(*command, "--update-baselines", cwd=project)
+        assert done.returncode == 0, done.stdout
+        for name in copied:
+            (place.folder / f"keeps_{name}.py").write_text(REGRESSION.format(name))
+            options = ["--gpu-budget", "-p", f"keeps_{name}"]
+            done = place.run(*command, *options, cwd=project, PYTHONPATH=place.folder)
+            grew = re.search(r"Memory grew against the baseline: (.*)", done.stdout)
+            said = f"{grew[1] if grew else 'MISSED'}; {done.stdout.splitlines()[-1]}"
+            print(f"timm, copies of {name}, gpu={gpu}: {said}", flush=True)
+            is_right &= bool(grew) and done.returncode == 1
     return is_right
 
 
@@ -189,7 +214,7 @@ def idle(place):
 
 
 def main():
-    parts = {part.__name__: part for part in (scripts, suite, idle)}
+    parts = {part.__name__: part for part in (scripts, suite, regressions, idle)}
     chosen = [parts[name] for name in sys.argv[1:] or parts]
     folder = Path(tempfile.mkdtemp(prefix="unedited-")).resolve()
     try:
