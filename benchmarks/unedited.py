@@ -27,15 +27,18 @@ from harness import ROOT
 SOURCES = {"opacus": "1.6.0", "timm": "1.0.32"}
 PACKAGES = ("opacus==1.6.0", "torchvision", "trl==1.21.0", "peft", "rl_zoo3", "pytest-randomly")
 MODULES = ("layers", "layers_drop", "layers_pool", "scheduler", "utils", "task", "input_conv")
-#: A regression for the suite to find: an attention layer keeps copies of its input or output.
+#: A regression for the suite to find: an attention layer keeps copies of its input.
 REGRESSION = """
 import timm.layers
 
 forward = timm.layers.MultiQueryAttentionV2.forward
 
 def keeping(self, x, *args, **kwargs):
+    if "{0}" == "before":
+        self.kept = x.repeat(32, 1, 1, 1)
     output = forward(self, x, *args, **kwargs)
-    self.kept = {}.repeat(256, 1, 1, 1)
+    if "{0}" == "after":
+        self.kept = x.repeat(32, 1, 1, 1)
     return output
 
 timm.layers.MultiQueryAttentionV2.forward = keeping
@@ -178,7 +181,7 @@ def regressions(place):
         "tests/test_layers.py::test_mqa_v2",
         "--gpu-budget-all",
     ]
-    for gpu, copied in {"A100": ("output", "x"), "none": ("x",)}.items():
+    for gpu, copied in {"A100": ("after", "before"), "none": ("before",)}.items():
         command = [*tests, f"--gpu-budget-gpu={gpu}", "--gpu-budget-baselines=few"]
         done = place.run(*command, "--update-baselines", cwd=project)
         assert done.returncode == 0, done.stdout
@@ -188,7 +191,7 @@ def regressions(place):
             done = place.run(*command, *options, cwd=project, PYTHONPATH=place.folder)
             grew = re.search(r"Memory grew against the baseline: (.*)", done.stdout)
             said = f"{grew[1] if grew else 'MISSED'}; {done.stdout.splitlines()[-1]}"
-            print(f"timm, copies of {name}, gpu={gpu}: {said}", flush=True)
+            print(f"timm, copies {name} the layer, gpu={gpu}: {said}", flush=True)
             is_right &= bool(grew) and done.returncode == 1
     return is_right
 
