@@ -107,8 +107,8 @@ def test_a_rank_of_64_has_the_memory_and_traffic_that_its_sizes_give(
     assert (talk_of(found)["calls"], talk_of(found)["bytes_sent"]) == (calls, sent)
     assert (found["distributed"]["bytes_sent"], found["items"]) == (64 * sent, 64 * 3)
     latencies_s = sum(calls.values()) * 50e-6
-    assert found["gpu_time"]["link_s"] * LINK_BYTES_PER_S / sent > 1
-    assert found["gpu_time"]["link_s"] < 1.5 * sent / LINK_BYTES_PER_S + latencies_s
+    least_s = sent / LINK_BYTES_PER_S
+    assert least_s < found["gpu_time"]["link_s"] < 1.5 * least_s + latencies_s
     assert found["gpu_time"]["link_s"] < found["gpu_step_ms"] / 1e3
     assert "only rank 0 has run" in result.text and "network between machines" in result.text
 
