@@ -247,6 +247,23 @@ def test_synchronized_batch_norm_exchanges_its_statistics(ranks):
     assert found["memory"]["peak_allocated_bytes"] == approx((3 * 1024 + 48) * MIB, rel=0.01)
 
 
+def test_a_list_of_sharded_tensors_keeps_each_ones_shape_and_placement(ranks):
+    ranks.write("""
+        from torch.distributed.tensor import Replicate, Shard, ones
+
+        def roots():
+            mesh = init_device_mesh("cuda", (4,))
+            kinds = [(8, Shard(0)), (8, Shard(1)), (16, Shard(0)), (8, Replicate())] * 2
+            parts = [ones(rows, 4, device_mesh=mesh, placements=[how]) for rows, how in kinds]
+            results = torch._foreach_sqrt(parts)
+            assert [(len(each), *each.placements) for each in results] == kinds
+
+        @fake
+        def test_it(profiler): profiler.spawn(roots, world_size=4)
+    """)
+    ranks.check().assert_outcomes(passed=1)
+
+
 def test_the_process_is_left_as_it_was_even_after_an_error(ranks):
     ranks.write("""
         @fake

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, wraps
 from typing import Any
 
@@ -31,11 +32,36 @@ def replacements() -> Iterator[Replacement]:
 
 def planning_unseen() -> Iterator[Replacement]:
     """DTensor tries each new operator on tensors of its own, which is no work of the card's."""
-    for owner, name in (
-        internals.place("propagate_tensor_meta_non_cached"),
-        (internals.ShardingPropagator, "propagate_op_sharding_non_cached"),
-    ):
-        yield owner, name, _unseen(getattr(owner, name))
+    owner, name = internals.place("propagate_tensor_meta_non_cached")
+    yield owner, name, _unseen(getattr(owner, name))
+    name = "propagate_op_sharding_non_cached"
+    yield owner, name, _unseen(_once_for_equal_tensors(getattr(owner, name)))
+
+
+def _once_for_equal_tensors(plan: Callable[..., Any]) -> Callable[..., Any]:
+    """torch plans an optimizer's lists in quadratic time, though the layers are mostly alike."""
+
+    @wraps(plan)
+    def plan_the_distinct(propagator: Any, call: Any) -> Any:
+        args = call.args_schema
+        lists = [at for at, arg in enumerate(args) if isinstance(arg, list | tuple) and arg]
+        is_listed = call.op.name().startswith(("aten::_foreach_", "aten::_fused_")) and 0 in lists
+        if not is_listed or len({len(args[at]) for at in lists}) > 1:
+            return plan(propagator, call)
+        rows: dict[tuple[Any, ...], int] = {}
+        columns = (args[at] for at in lists)
+        numbers = [rows.setdefault(row, len(rows)) for row in zip(*columns, strict=True)]
+        fewer = list(args)
+        for at, column in zip(lists, zip(*rows, strict=True), strict=True):
+            fewer[at] = type(args[at])(column)
+        found = plan(propagator, replace(call, args_schema=tuple(fewer)))
+        if found.needs_redistribute:
+            return plan(propagator, call)
+        if isinstance(specs := found.output_spec, list | tuple) and specs:
+            found.output_spec = type(specs)(specs[number] for number in numbers)
+        return found
+
+    return plan_the_distinct
 
 
 def _unseen(function: Callable[..., Any]) -> Callable[..., Any]:
