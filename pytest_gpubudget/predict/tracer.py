@@ -20,9 +20,9 @@ from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.composites.recipes import Composites
 from pytest_gpubudget.predict.device.redirector import CALL
 from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
+from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.kernels.plan import NO_PLAN
-from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.time.launcher import Launcher
 from pytest_gpubudget.predict.time.launches import switches_of
 from pytest_gpubudget.system import clock

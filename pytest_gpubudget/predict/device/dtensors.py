@@ -23,10 +23,11 @@ _SHARDABLE = {"dropout", "scaled_dot_product_attention", "softmax", "log_softmax
 
 def replacements() -> Iterator[Replacement]:
     # It would warn that a CPU's generator cannot be split among ranks, which takes no memory.
-    warns = internals.is_rng_supported_mesh
+    owner, attribute = internals.place("is_rng_supported_mesh")
+    warns = getattr(owner, attribute)
     for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed.") and vars(module).get(warns.__name__) is warns:
-            yield module, warns.__name__, lambda mesh: False
+        if name.startswith("torch.distributed.") and vars(module).get(attribute) is warns:
+            yield module, attribute, lambda mesh: False
     yield from planning_unseen()
 
 
