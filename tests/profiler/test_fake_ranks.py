@@ -107,8 +107,8 @@ def test_a_rank_of_64_has_the_memory_and_traffic_that_its_sizes_give(
     assert (talk_of(found)["calls"], talk_of(found)["bytes_sent"]) == (calls, sent)
     assert (found["distributed"]["bytes_sent"], found["items"]) == (64 * sent, 64 * 3)
     latencies_s = sum(calls.values()) * 50e-6
-    assert found["gpu_time"]["link_s"] * LINK_BYTES_PER_S / sent > 1
-    assert found["gpu_time"]["link_s"] < 1.5 * sent / LINK_BYTES_PER_S + latencies_s
+    least_s = sent / LINK_BYTES_PER_S
+    assert least_s < found["gpu_time"]["link_s"] < 1.5 * least_s + latencies_s
     assert found["gpu_time"]["link_s"] < found["gpu_step_ms"] / 1e3
     assert "only rank 0 has run" in result.text and "network between machines" in result.text
 
@@ -245,6 +245,23 @@ def test_synchronized_batch_norm_exchanges_its_statistics(ranks):
     assert talk_of(found)["calls"] == {"all_gather": 1, "all_reduce": 2, "broadcast": 2}
     # The norm's input and both gradients, beside the batch.
     assert found["memory"]["peak_allocated_bytes"] == approx((3 * 1024 + 48) * MIB, rel=0.01)
+
+
+def test_a_list_of_sharded_tensors_keeps_each_ones_shape_and_placement(ranks):
+    ranks.write("""
+        from torch.distributed.tensor import Replicate, Shard, ones
+
+        def roots():
+            mesh = init_device_mesh("cuda", (4,))
+            kinds = [(8, Shard(0)), (8, Shard(1)), (16, Shard(0)), (8, Replicate())] * 2
+            parts = [ones(rows, 4, device_mesh=mesh, placements=[how]) for rows, how in kinds]
+            results = torch._foreach_sqrt(parts)
+            assert [(len(each), *each.placements) for each in results] == kinds
+
+        @fake
+        def test_it(profiler): profiler.spawn(roots, world_size=4)
+    """)
+    ranks.check().assert_outcomes(passed=1)
 
 
 def test_the_process_is_left_as_it_was_even_after_an_error(ranks):
