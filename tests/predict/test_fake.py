@@ -1,5 +1,7 @@
 """Tensors without data."""
 
+import sys
+
 import pytest
 import torch
 
@@ -164,3 +166,84 @@ def test_a_product_is_summed_into_a_wider_tensor_as_trl_does(predicting):
     """)
     for fake in (0, 1):
         predicting.check(FAKE=fake).assert_outcomes(passed=1)
+
+
+LAYERS = """
+    F = nn.functional
+
+    def images(device):
+        return torch.randn(4, 32, 32, 16, device=device, requires_grad=True).permute(0, 3, 1, 2)
+
+    def experts(device):
+        tokens = torch.randn(512, 64, device=device, requires_grad=True)
+        weights = torch.randn(2, 64, 30, device=device)[..., :28].contiguous().requires_grad_()
+        ends = torch.tensor([100, 512], dtype=torch.int32, device=device)
+        return torch._grouped_mm(tokens, weights, offs=ends)
+
+    CASES = {
+        "padding": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+        "shuffle": lambda x: F.pixel_shuffle(x, 2),
+        "upsampling": lambda x: F.interpolate(x, scale_factor=2),
+        "group_norm": lambda x: F.group_norm(x, 4),
+        "layer_norm": lambda x: F.layer_norm(x, (32,)),
+        "softmax": lambda x: x.softmax(1),
+        "gate": lambda x: F.glu(x, 1),
+        "pooling": lambda x: F.adaptive_avg_pool2d(x, 8),
+        "joining": lambda x: torch.cat([x, x.roll(1, 2)], 1),
+        "transposed": lambda x: nn.ConvTranspose2d(16, 8, 3).to(x.device)(x),
+    }
+    if hasattr(nn.functional, "grouped_mm"):
+        CASES["experts"] = lambda x: experts(x.device)
+
+    @pytest.mark.gpu_budget(fake=bool(knob("FAKE", 1)))
+    def test_it(profiler):
+        for name, case in CASES.items():
+            torch.cuda.reset_peak_memory_stats()
+            result = case(images(profiler.device))
+            result.flatten().square().sum().backward()
+            print("\\nCASE", name, result.stride(), torch.cuda.max_memory_allocated())
+"""
+
+
+def test_layouts_and_peaks_are_those_with_data(predicting):
+    predicting.write(LAYERS)
+    fake, real = (predicting.check("-s", FAKE=n) for n in (1, 0))
+    found = [[line for line in run.outlines if line.startswith("CASE")] for run in (fake, real)]
+    assert fake.ret == real.ret == 0 and len(found[0]) >= 10
+    assert found[0] == found[1]
+
+
+def test_a_model_of_ones_own_routes_its_tokens_evenly(predicting):
+    predicting.write("""
+        class Experts(nn.ModuleList):
+            def forward(self, tokens):
+                chosen = tokens[:, :4].topk(2).indices
+                return [layer(tokens[(chosen == n).any(1)]) for n, layer in enumerate(self)]
+
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it():
+            model = Experts(nn.Linear(8, 8) for _ in range(4)).cuda()
+            assert [len(part) for part in model(torch.randn(64, 8).cuda())] == [32] * 4
+    """)
+    result = predicting.check()
+    result.assert_outcomes(passed=1)
+    assert "routing, assumed to spread the tokens evenly" in result.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_it_needs_no_share_of_a_limit_on_memory(predicting):
+    predicting.write("""
+        import psutil, resource
+
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it():
+            usual = resource.getrlimit(resource.RLIMIT_DATA)
+            most = psutil.Process().memory_info().data + 2**30
+            resource.setrlimit(resource.RLIMIT_DATA, (most, usual[1]))  # As `ulimit -d` does.
+            try:
+                torch.randn(2**33, device="cuda").mul_(2)
+            finally:
+                resource.setrlimit(resource.RLIMIT_DATA, usual)
+    """)
+    test = predicting.check().tests["test_it"]
+    assert (test.outcome, test.peak) == ("passed", 2**15)

@@ -87,3 +87,66 @@ def test_what_is_false_with_data_never_passes_without(predicting):
         predicting.check("-k", "test_all", FAKE=fake).assert_outcomes(passed=1)
         passed = map(int, (predicting.path / "passed").read_text().split())
         assert {(FALSE + TRUE)[n] for n in passed} == set(TRUE)
+
+
+LIBRARY = """
+import torch
+
+def costly(scores):
+    return torch.zeros(2**20, device=scores.device).sum() + scores.sum()
+
+def shortcut(scores):
+    if (scores > 0).all():
+        return scores
+    return costly(scores)
+
+def negated(scores):
+    if not scores.sum() > 0:
+        scores = costly(scores)
+    return scores
+
+def by_a_number(scores):
+    return scores if scores.max().item() > 0 else costly(scores)
+
+def early_stop(scores):
+    for step in range(3):
+        if step and scores.sum() > 0:
+            break
+        if step == 2:
+            costly(scores)
+
+def check(scores):
+    if scores.sum() > 0:
+        raise ValueError
+    costly(scores)
+
+def selection(scores):
+    scores.flatten()[scores.flatten() < 0].repeat(2**15)
+
+def endless(scores):
+    while scores.sum() > 0:
+        scores = scores - 1
+"""
+
+
+def test_a_library_takes_the_branch_that_needs_memory_and_it_is_named(predicting):
+    folder = predicting.path / "site-packages"
+    folder.mkdir()
+    (folder / "deciding.py").write_text(LIBRARY)
+    predicting.pytester.syspathinsert(folder)
+    names = ["shortcut", "negated", "by_a_number", "early_stop", "check", "selection"]
+    predicting.write(f"""
+        import deciding
+
+        @pytest.mark.parametrize("name", {[*names, "endless"]})
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it(name):
+            getattr(deciding, name)(torch.randn(4, 8, device="cuda"))
+    """)
+    result = predicting.check("--tb=no")
+    for name in names:
+        test = result.tests[f"test_it[{name}]"]
+        named = test.measurements[0]["memory"]["prediction"]["not_derived"]
+        assert (name, test.outcome) == (name, "passed") and test.peak >= 4
+        assert any("deciding.py:" in each for each in named) == (name != "check")
+    assert "the loop at deciding.py" in result.text

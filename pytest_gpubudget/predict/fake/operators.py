@@ -179,7 +179,8 @@ def _without_a_meta_kernel(func: Any, name: str, args: Any, kwargs: Any, error: 
 
 
 def _written(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    if name == "native_batch_norm" and args[5]:  # Its schema does not say so.
+    is_training = name == "native_batch_norm" and args[5]
+    if is_training or name == "batch_norm_gather_stats_with_counts":  # Their schemas do not say so.
         return tensors_in(args[3:5])
     if not internals.schema_of(func).is_mutable:
         return []

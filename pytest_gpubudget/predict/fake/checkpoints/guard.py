@@ -93,6 +93,7 @@ class Guard:
             self._scratch = self._scratch or tempfile.mkdtemp(prefix="gpubudget-fake-")
             folder = os.path.realpath(tempfile.mkdtemp(dir=self._scratch))
             self._diverted[path] = os.path.join(folder, os.path.basename(path))
+            self._made.add(self._diverted[path])
         return self._diverted[path]
 
     def _open(self, real: _Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
