@@ -32,7 +32,7 @@ def any_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
 
 
-@pytest.mark.gpu_budget(mb="19 GiB", gpu="RTX 4090", fake=True)
+@pytest.mark.gpu_budget(mb="21 GiB", gpu="RTX 4090", fake=True)
 def test_lora(batch_scale, tmp_path):
     batch_size = max(1, round(BATCH_SIZE * batch_scale))
     rows = [{"input_ids": list(range(1, TOKENS + 1))}] * STEPS * batch_size

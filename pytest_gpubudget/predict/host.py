@@ -44,7 +44,7 @@ def widening(func: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_attention, func)
     if name == "histc":
         return partial(_histogram, func)
-    if name in ("native_group_norm", "native_group_norm_backward", "max_unpool2d"):
+    if name in ("native_group_norm", "native_group_norm_backward", "max_unpool2d", "roll"):
         return partial(on_copies, func)
     if name in ("_softmax", "_log_softmax"):
         return partial(_softmax, func)

@@ -188,6 +188,7 @@ LAYERS = """
         "layer_norm": lambda x: F.layer_norm(x, (32,)),
         "softmax": lambda x: x.softmax(1),
         "gate": lambda x: F.glu(x, 1),
+        "slopes": lambda x: F.rrelu(x, training=True),
         "pooling": lambda x: F.adaptive_avg_pool2d(x, 8),
         "joining": lambda x: torch.cat([x, x.roll(1, 2)], 1),
         "transposed": lambda x: nn.ConvTranspose2d(16, 8, 3).to(x.device)(x),

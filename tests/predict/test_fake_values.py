@@ -129,7 +129,8 @@ def endless(scores):
 """
 
 
-def test_a_library_takes_the_branch_that_needs_memory_and_it_is_named(predicting):
+def test_a_library_takes_the_branch_that_needs_memory_and_it_is_named(predicting, monkeypatch):
+    monkeypatch.setattr("pytest_gpubudget.predict.fake.reading.branches._MOST_ROUNDS", 50)
     folder = predicting.path / "site-packages"
     folder.mkdir()
     (folder / "deciding.py").write_text(LIBRARY)

@@ -84,6 +84,11 @@ def _gradient(func: Any, given: dict[str, Any]) -> Any:
     return _contiguous(list(given.values())[1])
 
 
+@_corrects("rrelu_with_noise")
+def _random_slopes(func: Any, given: dict[str, Any]) -> Any:
+    return _contiguous(given["self"])
+
+
 def _contiguous(result: Tensor | None) -> Tensor | None:
     return None if result is None else _laid_out(result, torch.contiguous_format)
 
