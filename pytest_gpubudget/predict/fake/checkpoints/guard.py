@@ -82,7 +82,9 @@ class Guard:
 
     def _must_stay(self, path: str) -> bool:
         """One that was written since the test began may move, as a download does."""
-        return self._is_real(path) and os.stat(path).st_mtime_ns < self._began_ns
+        if not self._is_real(path):
+            return False
+        return not self._began_ns <= os.stat(path).st_mtime_ns <= time.time_ns()
 
     def _note_new(self, path: str) -> None:
         if not os.path.lexists(path):
