@@ -194,3 +194,5 @@ def test_a_triton_kernel_is_named_and_its_output_counts(predicting):
     fake = predicting.check()
     assert peaks(fake) == peaks(predicting.check(FAKE=0))
     assert "the Triton kernel scale" in fake.text
+    time = fake.tests["test_it"].measurements[0]["gpu_time"]
+    assert (time["not_derived"], time["most_s"]) == (["the Triton kernel scale"], None)

@@ -222,3 +222,25 @@ def test_a_revision_and_the_history_judge_it(predicting, gpubudget):
     check = test.by_kind["gpu_time"]
     assert (check["verdict"], check["change"]) == ("fail", approx(0.5, rel=0.01))
     assert check["line"] == line_of(predicting, "a @ a")
+
+
+def test_a_layer_that_slows_in_every_block_is_named_once(predicting):
+    predicting.write("""
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm = nn.LayerNorm(1024)
+                self.up = nn.Linear(1024, int(knob("WIDTH", 1024)))
+
+            def forward(self, x):
+                return x + self.up(self.norm(x))[:, :1024]
+
+        @pytest.mark.gpu_budget(fake=True, growth=None, work=None)
+        def test_it(profiler):
+            model = nn.Sequential(*[Block() for _ in range(24)]).cuda()
+            profiler(model, torch.empty(8192, 1024, device="cuda"), steps=2)
+    """)
+    predicting.update()
+    slower = predicting.check(WIDTH=2048)
+    assert slower.tests["test_it"].verdicts["gpu_time"] == "fail"
+    slower.stdout.re_match_lines([r" +layer +\+[\d.]+ ms +Sequential\.\*\.up$"])

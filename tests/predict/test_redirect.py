@@ -111,6 +111,7 @@ IDIOMS = [
     "import inspect; from torch.utils.data import DataLoader as L; "
     "assert 'dataset' in inspect.signature(L).parameters and L([1], pin_memory=True).pin_memory",
     "torch.jit.script(nn.MultiheadAttention(4, 2))",
+    "import torch.distributed.optim",
     "torch.jit.trace(lambda x: x.view(x.size(0) * 2, -1), torch.ones(4, 2))",
     "from torch.testing._internal.two_tensor import TwoTensor; "
     "x = TwoTensor(mib(1, 'cuda'), mib(1, 'cuda')); assert (x + 1).is_cuda and x.cuda() is x",

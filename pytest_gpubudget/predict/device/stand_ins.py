@@ -102,7 +102,12 @@ def _mixed_precision() -> Iterator[tuple[Any, str, Any]]:
     _, capturable = internals.place("get_capturable_supported_devices")
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.optim.") and capturable in vars(module):
-            yield module, capturable, lambda **_: ["cpu", "cuda"]
+            yield module, capturable, _capturable_devices
+
+
+def _capturable_devices(supports_xla: bool = True) -> list[str]:
+    """TorchScript compiles this, for `torch.distributed.optim`."""
+    return ["cpu", "cuda"]
 
 
 def _is_for_the_host_alone() -> bool:

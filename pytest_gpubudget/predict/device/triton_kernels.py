@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.model.errors import CannotPredict
-from pytest_gpubudget.predict.device.redirector import Redirector
 from pytest_gpubudget.predict.fake import NoData
+from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system.patching import added, patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.operators import tensors_in
@@ -29,8 +29,9 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
 
 def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     tensors = tensors_in((*args, *kwargs.values()))
-    if Redirector.current is not None and not warmup:
-        Redirector.current.residence.doubt(f"the Triton kernel {kernel.fn.__name__}")
+    if (tracer := Tracer.current) is not None and not warmup:
+        tracer.doubt(name := f"the Triton kernel {kernel.fn.__name__}")
+        tracer.launcher.doubt(name)
     with _unseen():
         if (fake := NoData.current) is not None and any(map(fake.lacks_data, tensors)):
             given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs

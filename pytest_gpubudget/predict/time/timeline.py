@@ -1,6 +1,7 @@
 """Host and card on one timeline: the host launches, and the card works off what was launched."""
 
 import hashlib
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -21,6 +22,8 @@ CARD_RANGE, HOST_RANGE = (0.7, 1.4), (0.1, 1.5)
 #: The lines, layers and kernels that are kept.
 _KEPT = 30
 _MOST_ACCOUNTS, _MOST_DRAWN = 5000, 50_000
+#: A layer counts together with its twins in the other blocks, as `blocks.*.attention`.
+_BLOCK = re.compile(r"(?<=\.)\d+(?=\.)")
 
 K = TypeVar("K", bound=Hashable)
 #: A launch with its line, its layer and its phase.
@@ -164,7 +167,7 @@ class GpuSteps:
             if line is not None:
                 self._lines.add(line, busy_s, idle_s)
             if layer is not None:
-                self._layers.add(layer, busy_s, idle_s)
+                self._layers.add(_BLOCK.sub("*", layer), busy_s, idle_s)
             self._gains.add(launch, phase, calls)
             self._not_derived.update(filter(None, [launch.not_derived]))
         self._accounts.clear()
@@ -182,7 +185,8 @@ class GpuSteps:
             for reason, (busy, whole) in reasons.items():
                 everywhere.add(reason, busy, whole - busy)
         least_s, most_s = _range(step_s.median, busy_s.median, host_s.median)
-        model = repr((VERSION, self._launches.constants, card.speeds, card.gb_per_s))
+        chip = card.speeds, card.gb_per_s, card.capability, card.multiprocessors, card.cache_bytes
+        model = repr((VERSION, self._launches.constants, *chip))
         return GpuTime(
             gpu=card.name,
             model=hashlib.sha256(model.encode()).hexdigest()[:8],
