@@ -34,12 +34,12 @@ def knob(name, default):
 @pytest.fixture(autouse=True)
 def keep_libraries_imported(monkeypatch):
     """pytester unloads what a run imported, and torch cannot be imported twice."""
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("platlib"))
+    installed = (entry for entry in sys.path if entry.endswith("site-packages"))
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("platlib"), *installed)
 
     def is_library(name):
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or libraries[0]
-        is_installed = file.startswith(libraries) or "site-packages" in file
-        return name.startswith(("pytest_gpubudget", "torch")) or is_installed
+        return name.startswith(("pytest_gpubudget", "torch")) or file.startswith(libraries)
 
     create = SysModulesSnapshot.__init__
     monkeypatch.setattr(

@@ -10,14 +10,22 @@ from pytest_gpubudget.report.document import peak_of
 from pytest_gpubudget.report.figures import Json as Json
 from pytest_gpubudget.report.text import skipped_for_gpu_line
 
-HEADERS = ("test", "peak", "budget", "baseline", "change", "step time", "GPU step", "verdict")
-ALIGNMENT = ("left", "right", "right", "right", "right", "right", "right", "left")
-
+_HEADERS = ("test", "peak", "budget", "baseline", "change", "step time", "GPU step", "verdict")
 _NOTHING = "-"
 _WORST_FIRST = ("fail", "inconclusive", "no-baseline", "improved", "pass")
 
 
-def rows(document: Json) -> Iterator[list[str]]:
+def table(document: Json) -> tuple[list[list[str]], list[str], list[str]]:
+    """Its rows, its headers and their alignment. `GPU step` is left out if none is predicted."""
+    rows, headers = list(_rows(document)), list(_HEADERS)
+    column = headers.index("GPU step")
+    if all(row[column] == _NOTHING for row in rows):
+        for row in (headers, *rows):
+            del row[column]
+    return rows, headers, ["left", *["right"] * (len(headers) - 2), "left"]
+
+
+def _rows(document: Json) -> Iterator[list[str]]:
     is_mixed = len(figures.cards_in(document)) > 1
     for test in document["tests"]:
         for measurement in test["measurements"]:

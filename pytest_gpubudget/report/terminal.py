@@ -15,8 +15,9 @@ def render(document: Json, verbose: bool) -> Iterator[str]:
     if device := summary.device_line(document):
         yield from (inert(device), "")
     listed = document if verbose else unmarked.shortlist(document)
-    if rows := [[shown_label(row[0]), *map(inert, row[1:])] for row in summary.rows(listed)]:
-        table = tabulate(rows, summary.HEADERS, colalign=summary.ALIGNMENT, disable_numparse=True)
+    rows, headers, alignment = summary.table(listed)
+    if shown := [[shown_label(row[0]), *map(inert, row[1:])] for row in rows]:
+        table = tabulate(shown, headers, colalign=alignment, disable_numparse=True)
         yield from table.splitlines()
         if left_out := len(document["tests"]) - len(listed["tests"]):
             yield f"... and {left_out} smaller without a marker, which passed; pytest -v lists all"

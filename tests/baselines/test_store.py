@@ -17,6 +17,8 @@ from pytest_gpubudget.baselines.store import Key, Store
 from pytest_gpubudget.model.baseline import (
     CompositionBaseline,
     GarbageBaseline,
+    GpuTimeBaseline,
+    LineCountsBaseline,
     MemoryBaseline,
     ProfileBaseline,
     TimeBaseline,
@@ -24,12 +26,13 @@ from pytest_gpubudget.model.baseline import (
 )
 from pytest_gpubudget.model.details import CATEGORIES
 from pytest_gpubudget.model.errors import BaselineError
-from pytest_gpubudget.model.measurement import COUNTERS
+from pytest_gpubudget.model.measurement import COUNTERS, LINE_COUNTERS
 
 names = st.text(min_size=1, max_size=12) | st.sampled_from(["[\n1]", "a[b]", "<<<<<<<"])
 sizes = st.integers(1, 2**50)
 times = st.floats(1e-6, 1e7)
 ranges = st.lists(st.integers(0, 2**50), min_size=3, max_size=3).map(lambda c: tuple(sorted(c)))
+line_counts = st.builds(LineCountsBaseline, ranges, st.dictionaries(names, times, max_size=2))
 works = st.builds(
     WorkBaseline,
     steps=st.integers(1, 200),
@@ -37,16 +40,24 @@ works = st.builds(
     calls=st.dictionaries(names, times, max_size=2),
     torch=names,
     recompiles=st.none() | st.integers(0, 9),
+    by_line=st.none() | st.dictionaries(st.sampled_from(LINE_COUNTERS), line_counts, max_size=2),
 )
 compositions = st.builds(
     CompositionBaseline,
     st.dictionaries(st.sampled_from(CATEGORIES), sizes),
     st.dictionaries(names, sizes, max_size=2),
 )
+spreads = st.tuples(times) | st.tuples(times, times, times).map(lambda ms: tuple(sorted(ms)))
+costs = st.dictionaries(names, st.tuples(times, times), max_size=2)
+gpu_times = st.builds(
+    GpuTimeBaseline, names, names, st.integers(1, 200), spreads, spreads, *[costs] * 4
+)
 memories = st.builds(
     MemoryBaseline,
-    *(sizes, names, st.none() | sizes, st.none(), st.none() | works, st.none() | compositions),
-    st.none() | st.dictionaries(st.sampled_from(["device", "host"]), sizes),
+    *(sizes, names, st.none() | sizes, st.none(), st.none() | works),
+    gpu_time=st.none() | gpu_times,
+    composition=st.none() | compositions,
+    leak_bytes=st.none() | st.dictionaries(st.sampled_from(["device", "host"]), sizes),
     garbage=st.none() | st.builds(GarbageBaseline, sizes, sizes),
     formerly=st.none() | names,
 )

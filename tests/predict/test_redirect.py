@@ -274,5 +274,6 @@ def test_fresh_runs_are_redirected_too(predicting):
         "memory": "pass",
         "leak": "pass",
         "work": "pass",
+        "gpu_time": "pass",
         "time": "fail",
     }

@@ -22,8 +22,9 @@ def render(document: Json, shown: int | None = None) -> str:
         blocks.append(_text(device))
     document = {**document, "tests": document["tests"][:shown]}
     if document["tests"]:
-        rows = ([_code(row[0]), *map(_text, row[1:])] for row in summary.rows(document))
-        blocks.append(_table(rows, summary.HEADERS, summary.ALIGNMENT))
+        rows, *columns = summary.table(document)
+        cells = ([_code(row[0]), *map(_text, row[1:])] for row in rows)
+        blocks.append(_table(cells, *columns))
     blocks += map(_text, totals)
     remarks = [
         f"- {_code(label)}: {_text(message)}" for label, message in summary.remarks(document)
