@@ -1,6 +1,6 @@
 """The peak under fake=True against the peak with data, on other projects' architectures.
 
-    python benchmarks/fake_architectures.py [-k EXPRESSION]    # 10 minutes
+    python benchmarks/fake_architectures.py [-k EXPRESSION]    # 5 minutes
 
 Needs transformers, timm and diffusers, and no network. Each architecture is trained in float32
 and under autocast. Exits with 1 unless every allocated and reserved peak is equal to the byte.
@@ -20,7 +20,9 @@ SUITE = Path(__file__).with_name("fake_architectures_suite.py")
 
 def peaks(folder, fake):
     """By architecture and precision; None where the test failed."""
-    args = ("--gpu-budget", "--gpu-budget-device=cpu", "test_it.py", *sys.argv[1:])
+    # In one order: the test that is the first to import a model holds its locals for longer.
+    options = ("--gpu-budget", "--gpu-budget-device=cpu", "-p", "no:randomly")
+    args = (*options, "test_it.py", *sys.argv[1:])
     report = run_gate(folder, folder, *args, FAKE=fake, OMP_NUM_THREADS=1)
     found = {}
     for test in report["tests"]:

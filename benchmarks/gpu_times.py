@@ -57,6 +57,8 @@ def main():
         kept = (arguments.keep or Path(folder)).resolve()
         kept.mkdir(exist_ok=True)
         rows, shipped, ranges = record(arguments.data.resolve(), kept)
+    if (apart := max(abs(Model(rows).predict(roofline.FITTED) / shipped - 1))) > 0.02:
+        sys.exit(f"The fit's copy of the timeline is {apart:.1%} from the plugin's")
     best, unseen = left_out(rows)
     constants = zip(asdict(best).items(), asdict(roofline.FITTED).values(), strict=True)
     print(

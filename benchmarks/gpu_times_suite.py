@@ -22,14 +22,14 @@ def cases():
 
 @pytest.mark.parametrize(("file", "row"), list(cases()))
 def test_step(profiler, monkeypatch, request, file, row):
-    add, end_step, steps = GpuSteps.add, GpuSteps.end_step, [[]]
+    add, begin_step, steps = GpuSteps.add, GpuSteps.begin_step, [[]]
 
     def adding(self, launch, *where):
         steps[-1].append((launch.label, launch.kernels))
         add(self, launch, *where)
 
     monkeypatch.setattr(GpuSteps, "add", adding)
-    monkeypatch.setattr(GpuSteps, "end_step", lambda self: (end_step(self), steps.append([])))
+    monkeypatch.setattr(GpuSteps, "begin_step", lambda self: (begin_step(self), steps.append([])))
     result = profiler(BUILDERS[file](row), warmup=int(row["mode"] == "train"), steps=1)
     time, launches = result.gpu_time, [step for step in steps if step][-1]
     found = file, row, launches, result.gpu_step_ms / 1e3, (time.least_s, time.most_s)

@@ -13,23 +13,23 @@ class Constants:
 
     #: Shares of the data sheet's TFLOPS. A GeForce's tensor cores are held to half their rate,
     #: which is easy to reach; cards with 128 float32 lanes a multiprocessor cannot feed them all.
-    halved_tensor_cores: float = 0.97
-    fp32: float = 0.85
-    doubled_fp32: float = 0.71
+    halved_tensor_cores: float = 0.96
+    fp32: float = 0.84
+    doubled_fp32: float = 0.7
     #: Further shares: under a low power limit, and in fused attention.
-    throttled: float = 0.6
-    fused: float = 0.69
+    throttled: float = 0.61
+    fused: float = 0.63
     #: What a tile of half the width costs more, and the share that unaligned matrices reach.
-    narrow: float = 0.35
-    unaligned: float = 0.86
+    narrow: float = 0.23
+    unaligned: float = 0.87
     #: Shares of the bandwidth: in one stream, row by row, and further under a low power limit.
-    stream: float = 0.93
-    rows: float = 0.55
-    throttled_memory: float = 0.81
+    stream: float = 0.91
+    rows: float = 0.67
+    throttled_memory: float = 0.78
     #: The float32 operations that it costs to find one element of strided tensors.
-    addressing: float = 115
+    addressing: float = 110
     #: The nanoseconds that a thread waits for each load, where no other thread fills the time.
-    load_ns: float = 180
+    load_ns: float = 220
     #: The host's microseconds for an operator, with the Python and the views around it.
     launch_us: float = 38
 
