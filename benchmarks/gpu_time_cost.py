@@ -3,6 +3,7 @@
 python benchmarks/gpu_time_cost.py    # about four minutes
 """
 
+import gc
 import random
 from contextlib import nullcontext
 from functools import partial
@@ -34,7 +35,10 @@ def predicted(step, is_priced):
 
     with nullcontext() if is_priced else unpriced, heap.retaining(), meter.active():
         recording = meter.begin("tracked")
-        return [seconds(tracked) for _ in range(3)][-1]
+        for _ in range(2):
+            tracked()
+        gc.collect()  # Or a full collection, many tiny steps long, falls to either side by chance.
+        return seconds(tracked)
 
 
 def cost(build, pairs):
@@ -51,7 +55,7 @@ def main():
     torch.set_num_threads(1)
     bars, device = synthetic_bars(), torch.device("cuda")
     rows = [(n, cost(partial(each, bars, device, 1.0), 20)) for n, each in WORKLOADS.items()]
-    rows.append(("100 tiny layers", cost(partial(tiny_layers, torch.optim.SGD, device), 40)))
+    rows.append(("100 tiny layers", cost(partial(tiny_layers, torch.optim.SGD, device), 100)))
     print(tabulate(rows, ("step", "with ÷ without the time model"), disable_numparse=True))
 
 

@@ -1,6 +1,6 @@
 """Predicted step times against published ones, and the constants that fit those best.
 
-    python benchmarks/gpu_times.py [--keep FOLDER] [--data FOLDER]    # about 20 minutes
+    python benchmarks/gpu_times.py [--keep FOLDER] [--data FOLDER]    # about ten minutes
 
 Needs timm and transformers. With --keep, steps that are in that folder are not run again.
 """

@@ -1,6 +1,6 @@
 """Predicted times against those that `gpubudget selfcheck` measured on an H100.
 
-    python benchmarks/gpu_times_h100.py [SELFCHECK.json]    # about three minutes
+    python benchmarks/gpu_times_h100.py [SELFCHECK.json]    # about a minute
 
 The constants are not fitted to these, but several rules were written with them at hand.
 """

@@ -93,12 +93,11 @@ class Launches:
         inputs: list[Use],
         outputs: list[Use],
     ) -> Launch:
-        key = (
-            operator,
-            operator.switches and operator.switches(args, kwargs),
-            *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor, _ in inputs],
-            *[tensor.shape for tensor, _ in outputs],
-        )
+        key: tuple[Any, ...] = operator, operator.switches and operator.switches(args, kwargs)
+        for tensor, _ in inputs:
+            key += tensor.shape, tensor.stride(), tensor.dtype
+        for tensor, _ in outputs:
+            key += (tensor.shape,)
         if (launch := self._known.get(key)) is None:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
