@@ -172,6 +172,7 @@ def _on_activations(c: Composition, working: float) -> Iterator[tuple[str, str, 
                 {"activations": lambda s: s * share + casts, "temporaries": lambda s: s * share},
             ),
         )
+    fixed = _of_weights_shape(c)
     yield (
         "accumulate",
         "halve the batch, and accumulate the gradients of both halves",
@@ -179,10 +180,25 @@ def _on_activations(c: Composition, working: float) -> Iterator[tuple[str, str, 
             passes,
             {
                 "activations": lambda size: size / 2,
-                "temporaries": lambda size: size / 2,
+                "temporaries": lambda size: (size + min(size, fixed)) / 2,
                 "gradients": lambda _: _gradients(c),
             },
         ),
+    )
+
+
+def _of_weights_shape(c: Composition) -> int:
+    """Temporaries that no batch changes, such as a gradient before it is added to the last."""
+
+    def shapes(*categories: Category) -> set[tuple[int, ...]]:
+        return {tuple(sorted(t.shape or ())) for t in c.tensors if t.category in categories}
+
+    weights = shapes("parameters") - shapes("activations", "inputs")
+    return sum(
+        tensors.size_bytes
+        for tensors in c.tensors
+        if tensors.category == "temporaries" and tuple(sorted(tensors.shape or ())) in weights
+        if c.phase in ("forward", "backward")
     )
 
 

@@ -96,6 +96,16 @@ def test_advice_that_does_not_apply_is_not_given():
     assert not set(promised(measured(*TALL))) & {"fused", "no_grad", "set_to_none", "preallocate"}
 
 
+def test_a_smaller_batch_is_not_said_to_shrink_a_weights_gradient():
+    profiler = Profiler("cpu", gpu="A100")
+    with NoData().active(), profiler.measure() as result:
+        layer = torch.nn.Linear(4096, 4096).to(profiler.device)
+        for _ in range(2):
+            layer(torch.ones(8, 4096, device=profiler.device)).sum().backward()
+    assert result.composition.categories["temporaries"] >= layer.weight.nbytes
+    assert "accumulate" not in promised(result)
+
+
 def test_a_graph_whose_backward_has_no_operators_is_not_taken_for_unused():
     profiler = Profiler("cpu")
     with profiler.measure() as result:
