@@ -25,6 +25,10 @@ class Gains:
         #: By the largest tensor of a launch: the same, if that is the scores of attention.
         self._scores: defaultdict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._makers: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
+        #: The elements of the queries or keys behind those scores.
+        self._operands: dict[tuple[int, int], int] = {}
+        #: By their elements: the card's and the host's seconds for copies.
+        self._copies: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
         #: By operator of the optimizer: the bytes that it moves.
         self._updates: Counter[str] = Counter()
         self._is_wide = self._is_narrow = False
@@ -70,6 +74,10 @@ class Gains:
             queries = shape[0] // max(1, shape[1])
             fused = products.attention(kernel.flops * again, rest_bytes, precision, queries)
             saved_s -= self._launches.seconds(fused)
+            self._operands[shape] = int(rest_bytes) // 2 // launch.largest[2]
+        elif launch.label == "aten::clone":  # It takes strided heads, which a product has to copy.
+            self._copies[shape[0]][0] += calls * launch.busy_s
+            self._copies[shape[0]][1] += calls * launch.host_s
         if launch.label in (*_BATCHED, *_ATTENTION_SOFTMAX):
             self._makers[shape].add("product" if launch.label in _BATCHED else "softmax")
         is_replaced = launch.label.startswith("aten::_softmax")  # By the fused kernel's launch.
@@ -85,9 +93,14 @@ class Gains:
     def of_a_step(self, steps: int, busy_s: float, host_s: float) -> dict[str, Gain]:
         """The last two are those of a mean step."""
         card, host = self._card.copy(), self._host.copy()
-        for shape in (shape for shape, makers in self._makers.items() if len(makers) == 2):
-            card["fused_attention"] += self._scores[shape][0]
-            host["fused_attention"] += self._scores[shape][1]
+        scores = [shape for shape, makers in self._makers.items() if len(makers) == 2]
+        copied = {self._operands.get(shape, 0) for shape in scores} - {size for size, _ in scores}
+        for spared in (
+            *map(self._scores.__getitem__, scores),
+            *map(self._copies.__getitem__, copied),
+        ):
+            card["fused_attention"] += spared[0]
+            host["fused_attention"] += spared[1]
         if self._updates["addcdiv_"] and self._updates["lerp_"]:
             # Adam's last operator passes over four tensors of the weights' size; fused, seven do.
             fused = Kernel("stream", self._updates["addcdiv_"] * 7 / 4 / steps)
