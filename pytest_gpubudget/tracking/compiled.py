@@ -59,7 +59,7 @@ def reporting_calls(report: Callable[[str, int, tuple[str, int] | None], None]) 
         if wrapper.f_code.co_name == "compile_wrapper":
             before, known = known, graphs()
             report("recompiles", max(0, known - before), None)
-        elif callback is None and wrapper.f_back:
+        elif callback is not None and wrapper.f_back:  # A graph has run, and the compiler is back.
             file, name = wrapper.f_back.f_code.co_filename, wrapper.f_back.f_code.co_name
             if resumed := _RESUMED.fullmatch(name):
                 report("graph_breaks", 1, (file, int(resumed[1])) if is_users(file) else None)

@@ -104,7 +104,7 @@ def test_graph_breaks_are_counted_at_their_line(predicting):
     predicting.update()
     check = predicting.check(BREAK=1).tests["test_it"].by_kind["work"]
     assert check["verdict"] == "fail"
-    assert "graph break" in check["message"]
+    assert "graph breaks 0 → 1 a step, test_it.py:" in check["message"]
 
 
 def test_a_deep_copy_is_blamed_on_its_line(predicting):
