@@ -6,6 +6,10 @@ CUDA_BIN := $(CUDA_VENV)/bin
 
 PYTEST_FLAGS := -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=function
 
+# The tests start hundreds of processes. Where Python is told to write no bytecode, each would compile every plugin again.
+precompile = $(1)/python -m compileall -q pytest_gpubudget && \
+	PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest tests --collect-only -qqq $(PYTEST_FLAGS)
+
 .PHONY: demo demo-huggingface test test-cuda lint baselines
 
 demo: $(VENV)/.installed-examples
@@ -15,11 +19,13 @@ demo-huggingface: $(VENV)/.installed-huggingface
 	$(BIN)/python -m pytest examples/huggingface --gpu-budget
 
 test: $(VENV)/.installed-dev
+	$(call precompile,$(BIN))
 	$(BIN)/python -m pytest tests $(PYTEST_FLAGS)
 
 # The virtual GPU is built first, so that a failure to build it is an error and not a skip.
 test-cuda: $(CUDA_VENV)/.installed
 	$(CUDA_BIN)/python -m tests.virtual_gpu
+	$(call precompile,$(CUDA_BIN))
 	$(CUDA_BIN)/python -m pytest tests/cuda $(PYTEST_FLAGS)
 	CUDA_VISIBLE_DEVICES= $(CUDA_BIN)/python -m pytest tests/predict tests/tracking/test_internals.py $(PYTEST_FLAGS)
 
