@@ -128,14 +128,14 @@ def test_one_step_may_be_all_set_up_and_is_not_gated(timed):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's heap")
-@pytest.mark.parametrize("size", [64, 16])
-def test_buffers_one_after_the_other_do_not_pile_up(suite, size):
-    suite.write(f"""
+def test_buffers_one_after_the_other_do_not_pile_up(suite):
+    """Those under 32 MiB are not mapped, and pile up by chance without the plugin too."""
+    suite.write("""
         import psutil
         @pytest.mark.gpu_budget
         def test_it():
             before = psutil.Process().memory_info().rss
-            sums = [torch.ones({size} * 2**18).sum() for _ in range(40)]
+            sums = [torch.ones(64 * 2**18).sum() for _ in range(40)]
             print("grew", (psutil.Process().memory_info().rss - before) >> 20, len(sums))
     """)
     runs = suite.run("-s", fresh=True), suite.check("-s", fresh=True)
