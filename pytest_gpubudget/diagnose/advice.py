@@ -189,16 +189,13 @@ def _on_activations(c: Composition, working: float) -> Iterator[tuple[str, str, 
 
 def _of_weights_shape(c: Composition) -> int:
     """Temporaries that no batch changes, such as a gradient before it is added to the last."""
-
-    def shapes(*categories: Category) -> set[tuple[int, ...]]:
-        return {tuple(sorted(t.shape or ())) for t in c.tensors if t.category in categories}
-
-    weights = shapes("parameters") - shapes("activations", "inputs")
+    if c.phase not in ("forward", "backward"):
+        return 0
+    shaped = [(tuple(sorted(t.shape or ())), t) for t in c.tensors]
+    weights = {shape for shape, t in shaped if t.category == "parameters"}
+    weights -= {shape for shape, t in shaped if t.category in ("activations", "inputs")}
     return sum(
-        tensors.size_bytes
-        for tensors in c.tensors
-        if tensors.category == "temporaries" and tuple(sorted(tensors.shape or ())) in weights
-        if c.phase in ("forward", "backward")
+        t.size_bytes for shape, t in shaped if t.category == "temporaries" and shape in weights
     )
 
 

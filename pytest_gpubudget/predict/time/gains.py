@@ -95,12 +95,10 @@ class Gains:
         card, host = self._card.copy(), self._host.copy()
         scores = [shape for shape, makers in self._makers.items() if len(makers) == 2]
         copied = {self._operands.get(shape, 0) for shape in scores} - {size for size, _ in scores}
-        for spared in (
-            *map(self._scores.__getitem__, scores),
-            *map(self._copies.__getitem__, copied),
-        ):
-            card["fused_attention"] += spared[0]
-            host["fused_attention"] += spared[1]
+        spared = [self._scores[shape] for shape in scores] + [self._copies[n] for n in copied]
+        for card_s, launching_s in spared:
+            card["fused_attention"] += card_s
+            host["fused_attention"] += launching_s
         if self._updates["addcdiv_"] and self._updates["lerp_"]:
             # Adam's last operator passes over four tensors of the weights' size; fused, seven do.
             fused = Kernel("stream", self._updates["addcdiv_"] * 7 / 4 / steps)

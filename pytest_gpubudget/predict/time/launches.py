@@ -93,12 +93,12 @@ class Launches:
         inputs: list[Use],
         outputs: list[Use],
     ) -> Launch:
-        key: tuple[Any, ...] = operator, operator.switches and operator.switches(args, kwargs)
+        parts: list[Any] = [operator, operator.switches and operator.switches(args, kwargs)]
         for tensor, _ in inputs:
-            key += tensor.shape, tensor.stride(), tensor.dtype
+            parts += tensor.shape, tensor.stride(), tensor.dtype
         for tensor, _ in outputs:
-            key += (tensor.shape,)
-        if (launch := self._known.get(key)) is None:
+            parts.append(tensor.shape)
+        if (launch := self._known.get(key := tuple(parts))) is None:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
             call = Call(
