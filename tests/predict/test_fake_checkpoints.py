@@ -56,7 +56,8 @@ HARMS = {
     "its_configuration": "Path('checkpoint-500/config.json').write_text('{}')",
     "a_shard_beside": "torch.save(state, 'checkpoint-500/model-2.bin')",
     "a_later_one": "os.mkdir('checkpoint-900'); torch.save(state, 'checkpoint-900/model.bin')",
-    "from_the_future": "os.rename('skewed.pt', 'old')",
+    "from_the_future": "torch.save({}, 'skewed.pt'); os.remove('skewed.pt')",
+    "moving_one_from_the_future": "os.rename('skewed.pt', 'old')",
 }
 REFUSED = {
     "in_place": "torch.save(state, open('last.pt', 'r+b'))",
