@@ -1,4 +1,4 @@
-"""What fake=True assumes of other libraries. Run on a card with FAKE=0, and anywhere with FAKE=1."""
+"""What fake=True assumes of other libraries. Run with FAKE=0 on a card, and FAKE=1 anywhere."""
 
 import os
 

@@ -28,7 +28,6 @@ from pytest_gpubudget.predict.time.launches import switches_of
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import frames, internals
-from pytest_gpubudget.tracking.internals import RELEASE
 from pytest_gpubudget.tracking.ledger import Line, Storage, Use
 from pytest_gpubudget.tracking.operators import PLAIN, Operator, by_name, tensors_in, works_in_place
 from pytest_gpubudget.tracking.tracker import Tracker
@@ -47,8 +46,6 @@ _LAYERS = {
     *("mm", "addmm", "bmm", "mv", "addmv", "convolution", "embedding", "_embedding_bag"),
     *("_embedding_bag_forward_only", "_rnn", "native_layer_norm", "native_batch_norm"),
 }
-#: These releases keep one for cuBLASLt. Later ones lend it cuBLAS's.
-_HAS_LT_WORKSPACE, _LT_WORKSPACE_BYTES = (2, 9) <= RELEASE < (2, 13), 2**20
 _TORCHS_OWN = ("torch.nested.", "torch._subclasses.")
 _UNUSUAL = "sparse, nested and subclass tensors"
 
@@ -311,8 +308,7 @@ class Tracer(Tracker):
             if operator.may_work_in_place and works_in_place(operator):
                 new = self._leave_undecided(new, inputs)
             at = phase, STREAM.number, STREAM.is_main
-            needs_lt = _HAS_LT_WORKSPACE and _adds_a_bias(operator, args)
-            self.backlog.append((self._carry_out, (plan, new, needs_lt, at)))
+            self.backlog.append((self._carry_out, (plan, new, at)))
         if operator.pricing is not None and self.work.readers:
             if self._traffic.in_flight:
                 self._traffic.need(inputs)
@@ -398,9 +394,7 @@ class Tracer(Tracker):
         is_training = tensor.requires_grad and torch.is_grad_enabled()
         return is_training or operator.name in _LAYERS or autocast.is_casting()
 
-    def _carry_out(
-        self, plan: kernels.Plan, new: list[Request], needs_lt: bool, at: tuple[str, int, bool]
-    ) -> None:
+    def _carry_out(self, plan: kernels.Plan, new: list[Request], at: tuple[str, int, bool]) -> None:
         """Makes an operator's requests. `at` is its phase, its stream and `STREAM.is_main`."""
         self._phase, self._stream, is_main = at
         scratch = list(map(self._allocate, plan.before)) if plan.before else []
@@ -421,8 +415,8 @@ class Tracer(Tracker):
             self._need_workspace("cuBLAS", self._workspace_bytes, is_main)
         while scratch:
             self._free(scratch.pop())
-        if needs_lt:
-            self._need_workspace("cuBLASLt", _LT_WORKSPACE_BYTES, is_main)
+        if plan.lasting:
+            self._need_workspace(*plan.lasting, is_main)
 
     def _need_workspace(self, library: str, size: int, is_main: bool) -> None:
         """One for each thread and stream. On a GPU, backward has a thread of its own."""
@@ -438,7 +432,7 @@ class Tracer(Tracker):
             storage.counted_bytes = storage.size_bytes
             at = self.origins.phase(), STREAM.number, True
             requests = [(storage, storage.size_bytes)]
-            self.backlog.append((self._carry_out, (NO_PLAN, requests, False, at)))
+            self.backlog.append((self._carry_out, (NO_PLAN, requests, at)))
 
     def _allocate(self, size: int, storage: Storage | None = None) -> Block | None:
         if not size:
@@ -465,12 +459,6 @@ def _as_planned(
     sizes = {id(t): n for i, n in plan.sizes.items() for t in tensors_in(results[i : i + 1])}
     by_storage = {storage.key: sizes[id(t)] for t, storage in outputs if id(t) in sizes}
     return [(storage, by_storage.get(storage.key, size)) for storage, size in new]
-
-
-def _adds_a_bias(operator: Operator, args: Any) -> bool:
-    """Such a product goes to cuBLASLt."""
-    is_product = operator.name in ("addmm", "_addmm_activation")
-    return is_product and args[0].dim() == 1 and min(args[2].shape) > 1
 
 
 def _has_unusual(values: Iterable[Any]) -> bool:

@@ -14,6 +14,7 @@ from pytest_gpubudget.predict.kernels import (  # noqa: F401
     indexing,
     norms,
     products,
+    recurrent,
     reducing,
     sorting,
 )

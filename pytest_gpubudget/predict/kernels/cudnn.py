@@ -23,22 +23,44 @@ class Workspace(NamedTuple):
 
 
 def workspace(given: dict[str, Any], results: Sequence[Any], card: Card) -> Workspace:
-    """The same for all three passes, as each has an image on either side and the weight."""
+    """Each of the three passes has an image on either side, and the weight."""
     source, weight, groups = given["input"], given["weight"], given["groups"]
     is_depthwise = groups > 1 and weight.shape[1] == 1
     if is_depthwise or not internals.get_cudnn_enabled() or not _has_tensor_cores(weight, card):
         return Workspace()
     output = given.get("grad_output", results[0])
-    is_last = any(map(is_channels_last, (source, weight)))
-    grain = _VECTOR_BYTES // weight.element_size()
+    is_last, grain = has_channels_last(given), _VECTOR_BYTES // weight.element_size()
     copies = sum(
         _padded_bytes(tensor, grain)
         for tensor in (source, weight, output)
         if not is_last or tensor.shape[1] % grain
     )
-    # In float32, other kernels are about as fast. A pointwise filter is a product in any layout.
-    is_likely = weight.element_size() == 2 and math.prod(weight.shape[2:]) > 1
-    return Workspace(copies if is_likely else 0, copies)
+    # In float32, other kernels are about as fast, unless TF32 has several times the rate.
+    speeds, is_narrow = card.speeds, weight.element_size() == 2
+    has_fast_tf32 = speeds is not None and (speeds.tf32 or 0) > 3 * speeds.fp32
+    is_worth_it = is_narrow or (has_fast_tf32 and allows_tf32("conv"))
+    # A model's first layer has kernels of its own, for the channels of an image.
+    is_first = source.shape[1] <= 3 and not (is_narrow and "grad_output" in given)
+    return Workspace(copies * (is_worth_it and not is_first and not is_a_product(given)), copies)
+
+
+def is_a_product(given: dict[str, Any]) -> bool:
+    """Such a convolution is a product of matrices in any layout."""
+    return math.prod((*given["weight"].shape[2:], *given["stride"], given["groups"])) == 1
+
+
+def has_channels_last(given: dict[str, Any]) -> bool:
+    """If either of a convolution's input and weight has, both are brought into that layout."""
+    layouts = {internals.suggest_memory_format(given[name]) for name in ("input", "weight")}
+    return layouts != {torch.contiguous_format}
+
+
+def allows_tf32(kind: str) -> bool:
+    """For "conv" or "matmul"."""
+    if internals.RELEASE >= (2, 9):
+        return bool(internals.get_fp32_precision_getter("cuda", kind) == "tf32")
+    read = internals.get_cudnn_allow_tf32 if kind == "conv" else internals.get_cublas_allow_tf32
+    return bool(read())
 
 
 def _has_tensor_cores(weight: Tensor, card: Card) -> bool:

@@ -1,7 +1,7 @@
 """Convolutions, pooling, upsampling and padding: the copies that bring images into a layout."""
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.kernels.cudnn import workspace
+from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, workspace
 from pytest_gpubudget.predict.kernels.plan import (
     Given,
     Plan,
@@ -20,9 +20,10 @@ CONVOLUTIONS = "cuDNN convolution workspaces"
 def _convolution(given: Given, results: Results, card: Card) -> Plan:
     """cuDNN takes channels first or last."""
     images = [given[name] for name in ("input", "grad_output") if name in given]
-    others = (i for i in images if i.dim() < 4 or not i.movedim(1, -1).is_contiguous())
+    is_last = has_channels_last(given)
+    others = [size(i) for i in images if not (i.movedim(1, -1) if is_last else i).is_contiguous()]
     needed = workspace(given, results, card)
-    return Plan(before=copies(*others), cudnn_workspace=needed, not_derived=CONVOLUTIONS)
+    return Plan(before=others, cudnn_workspace=needed, not_derived=CONVOLUTIONS)
 
 
 @rule("im2col", "col2im")

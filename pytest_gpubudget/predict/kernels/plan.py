@@ -21,6 +21,8 @@ class Plan(NamedTuple):
     sizes: Mapping[int, int] = {}
     last_result_first: bool = False
     uses_cublas: bool = False
+    #: The name and the bytes of what a library allocates at its first use, and never frees.
+    lasting: tuple[str, int] | None = None
     cudnn_workspace: Workspace | None = None
     #: What it allocates besides, which shapes do not tell.
     not_derived: str | None = None

@@ -1,11 +1,10 @@
-"""Matrix products, distances, and recurrent layers and cells."""
+"""Matrix products, distances, and recurrent cells."""
 
 from typing import Any
 
 from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.composites.rnn_layers import GATES
 from pytest_gpubudget.predict.kernels.plan import (
     SHORTCUTS,
     Given,
@@ -17,9 +16,11 @@ from pytest_gpubudget.predict.kernels.plan import (
     wide,
 )
 from pytest_gpubudget.predict.kernels.reducing import staging
+from pytest_gpubudget.tracking.internals import RELEASE
 
+#: These releases keep a workspace for cuBLASLt. Later ones lend it cuBLAS's.
+_LT_WORKSPACE = ("cuBLASLt", 2**20) if (2, 9) <= RELEASE < (2, 13) else None
 _NO_COPIES = Plan(uses_cublas=True)
-RNNS = "cuDNN RNNs"
 
 
 @rule("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
@@ -31,12 +32,14 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
     if "beta" not in given:
         operands.insert(0, given["self"])
     copied = [size(matrix) for matrix in operands if not suits_cublas(matrix)]
-    return Plan(after=copied, uses_cublas=results[0].numel() > 0)
+    adds_a_bias = "mat1" in given and given["self"].dim() == 1 and min(given["mat2"].shape) > 1
+    lasting = _LT_WORKSPACE if adds_a_bias else None
+    return Plan(after=copied, uses_cublas=results[0].numel() > 0, lasting=lasting)
 
 
 def _usual_product(args: Any, result: Tensor) -> Plan | None:
     is_usual = suits_cublas(args[-1]) and suits_cublas(args[-2]) and result.numel()
-    return _NO_COPIES if is_usual else None
+    return _NO_COPIES if is_usual and not (_LT_WORKSPACE and len(args) > 2) else None
 
 
 SHORTCUTS.update(dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm"), _usual_product))
@@ -69,31 +72,6 @@ def _cdist_backward(given: Given, results: Results, card: Card) -> Plan:
 @rule("_pdist_backward")
 def _pdist_backward(given: Given, results: Results, card: Card) -> Plan:
     return Plan(after=[max(len(given["self"]) - 1, 0) * size(given["self"])])
-
-
-def _state_bytes(given: Given) -> int:
-    """Of one layer's hidden states, at every step and in each direction."""
-    source, hidden = given["input"], given["states"][-1].shape[-1]
-    return int(size(source) // source.shape[-1] * hidden * (1 + given["bidirectional"]))
-
-
-@rule("_rnn")
-def _layers(given: Given, results: Results, card: Card) -> Plan:
-    """The least that cuDNN can do with: one layer's gates to work in, and each layer's to keep."""
-    gates, state = GATES[given["kind"]], _state_bytes(given)
-    reserve = given["num_layers"] * (gates + 1) * state if given["train"] else 0
-    return Plan(
-        before=copies(given["input"]),
-        after=[gates * state],
-        sizes={len(results) - 1: reserve},
-        not_derived=RNNS,
-    )
-
-
-@rule("_rnn_backward")
-def _layers_backward(given: Given, results: Results, card: Card) -> Plan:
-    work = GATES[given["kind"]] * _state_bytes(given)
-    return Plan(before=copies(given["input"], *given["above"]), after=[work], not_derived=RNNS)
 
 
 @rule("_thnn_fused_lstm_cell_backward_impl", "_thnn_fused_gru_cell_backward")

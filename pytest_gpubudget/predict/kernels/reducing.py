@@ -30,13 +30,9 @@ _CHUNK = 65536
 
 
 def staging(source: Tensor, dims: Any, total_bytes: int, card: Card) -> Sequence[int]:
-    """For reducing `source` over `dims`, or over all."""
-    dims = [dims] if isinstance(dims, int) else dims or range(source.dim())
-    if not source.dim():
-        return ()
-    axes = tuple(zip(source.shape, source.stride(), strict=True))
-    wrapped = tuple(dim % source.dim() for dim in dims)
-    return reduction_buffer.scratch(axes, wrapped, source.element_size(), total_bytes, card)
+    """The buffer and the semaphores, or nothing. `total_bytes` is the size of a running total."""
+    found = reduction_buffer.of_tensor(source, dims, card)
+    return (total_bytes * found.totals, 4 * found.semaphores) if found else ()
 
 
 def _reduction(total_bytes: Callable[[Tensor], int]) -> Rule:

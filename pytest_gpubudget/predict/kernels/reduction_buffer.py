@@ -6,6 +6,9 @@ It follows the launch configuration in ATen/native/cuda/Reduce.cuh.
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
 
@@ -17,17 +20,33 @@ _LARGEST_OFFSET = 2**31 - 1
 Axis = tuple[int, int]
 
 
+class Staging(NamedTuple):
+    #: The running totals in the buffer, and the counters of blocks that have finished.
+    totals: int
+    semaphores: int
+    #: How many totals each thread of the last block then reads.
+    last_loads: int
+
+
+def of_tensor(source: Tensor, dims: Any, card: Card) -> Staging | None:
+    """For reducing `source` over `dims`, or over all."""
+    dims = [dims] if isinstance(dims, int) else dims or range(source.dim())
+    if not source.dim():
+        return None
+    axes = tuple(zip(source.shape, source.stride(), strict=True))
+    return _staging(axes, tuple(dim % source.dim() for dim in dims), source.element_size(), card)
+
+
 @lru_cache(maxsize=1024)
-def scratch(
-    axes: tuple[Axis, ...], dims: tuple[int, ...], item_bytes: int, total_bytes: int, card: Card
-) -> tuple[int, ...]:
-    """The buffer and the semaphores, or nothing. `total_bytes` is the size of a running total."""
+def _staging(
+    axes: tuple[Axis, ...], dims: tuple[int, ...], item_bytes: int, card: Card
+) -> Staging | None:
     axes = _first_launch(axes, item_bytes)
     reduced = _merged(sorted((axes[dim] for dim in dims), key=lambda axis: axis[1]))
     kept = _merged([axis for dim, axis in enumerate(axes) if dim not in dims][::-1])
     inputs, outputs = (math.prod(size for size, _ in part) for part in (reduced, kept))
     if not reduced or not inputs * outputs:
-        return ()
+        return None
 
     along_rows = not kept or reduced[0][1] < kept[0][1]
     across, down, vector = (inputs, outputs, 1) if along_rows else (outputs, inputs, 1)
@@ -44,14 +63,15 @@ def scratch(
     grid = math.ceil(outputs // vector / (1 if along_rows else width))
     full_grid = card.multiprocessors * (card.threads_per_multiprocessor // (width * height))
     if per_thread < MOST_PER_THREAD or grid > full_grid:
-        return ()
+        return None
     blocks = max(
         min(math.ceil(full_grid / grid), math.ceil(per_thread / _LEAST_PER_THREAD)),
         math.ceil(per_thread / MOST_PER_THREAD),
     )
     if blocks == 1:
-        return ()
-    return total_bytes * outputs * blocks * (1 if along_rows else width * vector), 4 * grid
+        return None
+    totals = outputs * blocks * (1 if along_rows else width * vector)
+    return Staging(totals, grid, math.ceil(blocks / (width * height if along_rows else height)))
 
 
 def _first_launch(axes: tuple[Axis, ...], item_bytes: int) -> tuple[Axis, ...]:

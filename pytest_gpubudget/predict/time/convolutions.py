@@ -6,65 +6,102 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pytest_gpubudget.predict.kernels.cudnn import is_channels_last
-from pytest_gpubudget.predict.kernels.plan import round_up
-from pytest_gpubudget.predict.time.kernel import Call, Kernel, precision_of, rule, touched
+from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, is_a_product
+from pytest_gpubudget.predict.kernels.plan import parts, round_up
+from pytest_gpubudget.predict.time.kernel import (
+    Call,
+    Kernel,
+    copy_of,
+    precision_of,
+    rule,
+    summing,
+    touched,
+)
 from pytest_gpubudget.predict.time.products import product
 
 #: Tensor cores take channels in multiples of this many bytes.
 _VECTOR_BYTES = 16
-#: A multiprocessor does this many products in the time of one load.
-_LOADING = 4
 #: Winograd's algorithm for 3 × 3 filters needs this many times fewer products.
 _WINOGRAD = 2.25
+#: Each tap of a filter loads the image from the cache again, in pieces of at least so many bytes.
+#: So many of those bytes take as long as one strided element.
+_PIECE_BYTES, _CACHED_BYTES = 64, 18
 
 
 @rule("convolution")
 def _forward(call: Call) -> Iterator[Kernel]:
     result = call.outputs[0]
+    yield from _laying_out(call, call.given["input"])
     yield from _one_pass(call, result, "output")
-    if call.given["bias"] is not None:
+    if call.given["bias"] is not None and not _is_torchs_own(call):
         yield Kernel("strided", 2 * touched(result), elements=result.numel())
 
 
 @rule("convolution_backward")
 def _backward(call: Call) -> Iterator[Kernel]:
     above, (of_input, of_weight, of_bias) = call.given["grad_output"], call.given["output_mask"]
+    yield from _laying_out(call, above, call.given["input"])
     if of_input:
         yield from _one_pass(call, above, "input")
     if of_weight:
         yield from _one_pass(call, above, "weight")
     if of_bias:
-        yield Kernel("rows", touched(above))
+        yield from summing(above, [0, *range(2, above.dim())], (), call.card)
 
 
-def _depthwise_cost(call: Call, is_last: bool) -> int:
-    """cuDNN has kernels for 16 bits. torch's own load the numbers for each product."""
-    weight = call.given["weight"]
-    if weight.dtype is torch.float16 or (is_last and weight.element_size() == 2):
-        return 1
-    # Twice the float32 lanes load no faster, and only the usual filters have unrolled loops.
-    return _LOADING * (1 + (call.card.capability >= (8, 6))) * (2 if weight.shape[-1] > 5 else 1)
+def _laying_out(call: Call, *images: Tensor) -> Iterator[Kernel]:
+    is_last = has_channels_last(call.given)
+    for image in images:
+        if not (image.movedim(1, -1) if is_last else image).is_contiguous():
+            yield copy_of(image, fastest=1 - image.dim() if is_last else -1)
+
+
+def _is_depthwise(call: Call) -> bool:
+    return bool(call.given["groups"] > 1 and call.given["weight"].shape[1] == 1)
+
+
+def _is_torchs_own(call: Call) -> bool:
+    """cuDNN gets a depthwise convolution only with channels last, or in float16."""
+    is_taken = has_channels_last(call.given) or call.given["weight"].dtype is torch.float16
+    return _is_depthwise(call) and not is_taken
+
+
+def _depthwise(call: Call, output: Tensor, writes: str, size_bytes: int) -> Kernel:
+    """No tensor core helps, so the instructions for each tap set the pace."""
+    source, weight = call.given["input"], call.given["weight"]
+    taps, plane = math.prod(weight.shape[2:]), math.prod(output.shape[2:])
+    if _is_torchs_own(call):
+        each = {
+            "output": max(2.3 + 0.15 * taps, 0.25 * taps),
+            "input": max(6.2, 0.32 * taps),
+            "weight": 0.55 * taps * (1 + 64 / plane),
+        }[writes]
+    else:
+        each = 0.03 * taps * weight.element_size()
+        each *= 2 if writes == "input" else max(call.given["stride"])
+    return Kernel(
+        "stream", size_bytes, elements=each * (source if writes == "input" else output).numel()
+    )
 
 
 def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     """Each pass is a product in which two of input, weight and output give the third."""
     source, weight, groups = (call.given[name] for name in ("input", "weight", "groups"))
     size_bytes = source.nbytes + weight.nbytes + output.nbytes
+    if _is_depthwise(call):
+        yield _depthwise(call, output, writes, size_bytes)
+        return
     taps, precision = math.prod(weight.shape[2:]), precision_of(weight.dtype, call)
     narrow = source if call.given["transposed"] else output
     positions = narrow.numel() // max(1, narrow.shape[1])
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-    is_last = is_channels_last(source) or is_channels_last(weight)
-    if groups > 1 and inputs == 1:
-        flops = 2 * narrow.numel() * taps * _depthwise_cost(call, is_last)
-        yield Kernel("stream" if is_last and writes == "output" else "rows", size_bytes, flops)
-        return
     if precision in ("half", "tf32"):
         grain = _VECTOR_BYTES // weight.element_size()
         outputs, inputs = round_up(outputs, grain), round_up(inputs, grain)
         # Forward, a pointwise filter is a product in any layout.
-        if not is_last and (taps > 1 or writes != "output"):
+        if not has_channels_last(call.given) and (
+            writes != "output" or not is_a_product(call.given)
+        ):
             yield from (Kernel("transpose", 2 * t.nbytes) for t in (source, weight, output))
     shape = {
         "output": (positions, outputs, inputs * taps),
@@ -72,6 +109,11 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
         "weight": (outputs, inputs * taps, positions),
     }[writes]
     kernel = product(*shape, groups, size_bytes, precision)
+    if precision in ("half", "tf32") and taps > 1:
+        read, written = (outputs, inputs) if writes == "input" else (inputs, outputs)
+        row_bytes = max(_PIECE_BYTES, groups * read * weight.element_size())
+        loaded_bytes = positions * taps * row_bytes * parts(written, 256)
+        kernel = kernel._replace(elements=loaded_bytes / _CACHED_BYTES)
     is_winograd = (
         precision == "fp32" and weight.shape[2:] == (3, 3) and max(call.given["stride"]) == 1
     )

@@ -10,15 +10,15 @@ import torch
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.gpu_time import Reason
 from pytest_gpubudget.predict.kernels.checked import CHECKED
+from pytest_gpubudget.predict.kernels.cudnn import allows_tf32
 from pytest_gpubudget.predict.time import convolutions, passes, products, roofline  # noqa: F401
 from pytest_gpubudget.predict.time.kernel import RULES, Call, Kernel
 from pytest_gpubudget.predict.time.roofline import Constants
-from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Operator, by_name
 
 #: Goes up in each release whose rules predict another time, or other counters, for any code.
-VERSION = 1
+VERSION = 2
 _REMEMBERED = 4096
 #: Assumed, as no published step shows them. The host's time for each tensor in a list; from the
 #: card's last kernel until a waiting host goes on; and to free a segment and request it again.
@@ -106,7 +106,7 @@ class Launches:
                 [tensor for tensor, _ in inputs],
                 [tensor for tensor, _ in outputs],
                 self.card,
-                _allows_tf32("conv" if operator.name in _CUDNN else "matmul"),
+                allows_tf32("conv" if operator.name in _CUDNN else "matmul"),
             )
             launch = self._known[key] = self.of_call(operator, call)
             if operator.flops is not None and "tensor_cores" not in launch.reasons:
@@ -194,14 +194,7 @@ def _options(args: Any, kwargs: Any) -> object:
 
 
 def _tf32_for(kind: str, args: Any, kwargs: Any) -> bool:
-    return _allows_tf32(kind)
-
-
-def _allows_tf32(kind: str) -> bool:
-    if internals.RELEASE >= (2, 9):
-        return bool(internals.get_fp32_precision_getter("cuda", kind) == "tf32")
-    read = internals.get_cudnn_allow_tf32 if kind == "conv" else internals.get_cublas_allow_tf32
-    return bool(read())
+    return allows_tf32(kind)
 
 
 def _is_derived(operator: Operator, name: str) -> bool:

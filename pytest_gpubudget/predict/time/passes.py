@@ -1,11 +1,14 @@
 """The kernels that only pass over memory: element-wise ones, reductions, norms and lookups."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from pytest_gpubudget.predict.kernels.cudnn import is_channels_last
+from pytest_gpubudget.predict.kernels.plan import parts
 from pytest_gpubudget.predict.time.kernel import (
     RULES,
     Call,
@@ -13,59 +16,39 @@ from pytest_gpubudget.predict.time.kernel import (
     Kind,
     Rule,
     gathering,
+    one_pass,
     rule,
+    summing,
     touched,
 )
 
-#: How many tensors the arguments of one foreach kernel hold.
-_LISTED = 110
+#: How many tensors the arguments of one foreach kernel hold, how many chunks, and their elements.
+_LISTED, _CHUNKS, _CHUNK = 144, 320, 65536
 #: The elements that a block of threads in a norm could take at once.
 _BLOCK = 512
-#: What an element costs more when neighbouring threads read far apart, as in a transposing copy.
-_ACROSS = 3
 
 
 def elementwise(call: Call) -> Iterator[Kernel]:
     """The rule of any operator that has no other."""
-    yield _one_pass([*call.inputs, *call.outputs])
-
-
-def _one_pass(tensors: Sequence[Tensor]) -> Kernel:
-    """Only tensors that lie alike in memory, without gaps, are read in vectors."""
-    layouts = {_layout(tensor) for tensor in tensors if tensor.numel() > 1}
-    if len(layouts) <= 1 and None not in layouts:
-        return Kernel("stream", touched(*tensors))
-    elements = max(map(Tensor.numel, tensors))
-    fastest = {_fastest_axis(tensor) for tensor in tensors if tensor.numel() == elements}
-    is_across = len(fastest - {None}) > 1
-    return Kernel("strided", touched(*tensors), elements=elements * (_ACROSS if is_across else 1))
-
-
-def _fastest_axis(tensor: Tensor) -> int | None:
-    """Counted from the last. None if any is broadcast."""
-    axes = [
-        (tensor.stride(axis), axis) for axis in range(-tensor.dim(), 0) if tensor.size(axis) > 1
-    ]
-    stride, axis = min(axes, default=(0, 0))
-    return axis if stride else None
-
-
-def _layout(tensor: Tensor) -> tuple[tuple[int, int], ...] | None:
-    axes = tuple((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
-    span = sum(stride * (n - 1) for stride, n in axes) + 1
-    return axes if span == tensor.numel() else None
+    yield one_pass([*call.inputs, *call.outputs])
 
 
 def listed(call: Call) -> Iterator[Kernel]:
-    """The rule of foreach operators and fused optimizers, which give back nothing in place."""
+    """The rule of foreach operators and fused optimizers, which give back nothing in place.
+
+    One block of threads works through each chunk, however few chunks there are.
+    """
     first = next(iter(call.given.values()))
     written = call.outputs or first
     if "exp_avgs" in call.given:
         written = [*first, *call.given["exp_avgs"], *call.given["exp_avg_sqs"]]
-    kernels = -(-len(call.inputs) // _LISTED)
-    yield Kernel(
-        "stream", sum(t.nbytes for t in (*call.inputs, *written)) / kernels, repeats=kernels
-    )
+    read = {id(tensor): tensor for tensor in call.inputs}.values()
+    sizes = [tensor.numel() for tensor in first]
+    chunks = sum(parts(size, _CHUNK) for size in sizes)
+    kernels = max(parts(len(call.inputs), _LISTED), parts(chunks, _CHUNKS))
+    size_bytes = sum(tensor.nbytes for tensor in (*read, *written)) / kernels
+    loads = min(max(sizes, default=0), _CHUNK) / _BLOCK / 2
+    yield Kernel("stream", size_bytes, loads=loads, repeats=kernels)
 
 
 @rule("fill", "zero", "zeros", "ones", "full", "arange", "linspace", "eye", "scalar_tensor")
@@ -76,9 +59,12 @@ def _filling(call: Call) -> Iterator[Kernel]:
     yield Kernel("stream", touched(*call.outputs))
 
 
-@rule("copy")
+@rule("copy", "_to_copy")
 def _copy(call: Call) -> Iterator[Kernel]:
-    yield _one_pass(call.inputs)
+    """Of the casts, only that from float32 to 16 bits has a kernel with vectors."""
+    source, target = call.inputs[-1], call.outputs[0]
+    is_narrowed = (source.element_size(), target.element_size()) == (4, 2)
+    yield one_pass([target, source], may_cast=is_narrowed)
 
 
 @rule("slice_backward", "select_backward", "diagonal_backward", "constant_pad_nd")
@@ -90,7 +76,17 @@ def _embedding_in_zeros(call: Call) -> Iterator[Kernel]:
 
 @rule("cat", "stack")
 def _joining(call: Call) -> Iterator[Kernel]:
-    yield Kernel("rows", touched(*call.inputs, *call.outputs))
+    is_strided = not all(t.is_contiguous() or is_channels_last(t) for t in call.inputs)
+    elements = 1.5 * call.outputs[0].numel() * is_strided
+    yield Kernel("rows", touched(*call.inputs, *call.outputs), elements=elements)
+
+
+@rule("roll")
+def _rolling(call: Call) -> Iterator[Kernel]:
+    """One axis after the other."""
+    source, axes = call.inputs[0], len(call.given["shifts"])
+    yield from gathering(source)
+    yield Kernel("strided", 2 * source.nbytes, elements=1.75 * source.numel(), repeats=axes)
 
 
 @rule("embedding", "gather", "index", "index_select", "take", "_unsafe_index")
@@ -142,30 +138,46 @@ def _reading(kind: Kind, times: int = 1, needs_rows: bool = False) -> Rule:
     return kernels
 
 
-rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm")(_reading("stream"))
+@rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm")
+def _sum(call: Call) -> Iterator[Kernel]:
+    return summing(call.inputs[0], call.given.get("dim"), call.outputs, call.card)
+
+
 rule("var", "std")(_reading("rows"))
 rule("amax", "amin", "argmax", "argmin", "var_mean", "std_mean", "any", "all")(_reading("rows"))
 rule("cumsum", "cumprod", "mv", "addmv", "dot")(_reading("rows"))
 rule("topk", "kthvalue")(_reading("rows", times=4))
 rule("_softmax", "_log_softmax", "_log_softmax_backward_data")(_reading("rows", needs_rows=True))
-rule("native_group_norm", "native_group_norm_backward")(_reading("rows", 2, needs_rows=True))
+
+
+@rule("native_group_norm", "native_group_norm_backward")
+def _group_norm(call: Call) -> Iterator[Kernel]:
+    elements = call.inputs[0].numel()
+    yield from gathering(*call.inputs)
+    yield Kernel("rows", touched(*call.inputs), elements=elements * 0.75)
+    yield Kernel("strided", touched(*call.inputs, *call.outputs), elements=elements)
 
 
 @rule("_softmax_backward_data")
 def _softmax_backward(call: Call) -> Iterator[Kernel]:
     """It multiplies the gradient by the output before its kernel runs."""
-    yield _one_pass([*call.inputs, *call.outputs])
+    yield one_pass([*call.inputs, *call.outputs])
     yield Kernel("rows", touched(*call.inputs, *call.outputs))
 
 
 @rule("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 @rule("native_batch_norm_backward")
 def _batch_norm(call: Call) -> Iterator[Kernel]:
-    """Statistics take a pass of their own. With channels first, a block takes each channel."""
+    """Statistics take a pass of their own. With channels first, a block takes each channel.
+
+    Only cuDNN's kernels for training read in vectors, and it has none for bfloat16.
+    """
     source, is_backward = call.given["input"], "grad_out" in call.given
     is_summing = call.given.get("training") or is_backward
-    kernel = Kernel("stream", touched(*call.inputs))
-    if is_summing and source.dim() > 2 and not is_channels_last(source):
+    is_first = source.dim() > 2 and not is_channels_last(source)
+    has_vectors = is_summing and source.dtype is not torch.bfloat16
+    kernel = Kernel("stream", touched(*call.inputs), elements=source.numel() * (not has_vectors))
+    if is_summing and is_first:
         loads = (1 + is_backward) * source.numel() / source.shape[1] / _BLOCK
         kernel = kernel._replace(kind="rows", loads=loads)
     if is_summing:
@@ -181,14 +193,16 @@ def _layer_norm(call: Call) -> Iterator[Kernel]:
     source = call.given["input"]
     rows = source.numel() // math.prod(call.given["normalized_shape"])
     yield from gathering(*call.inputs)
-    yield Kernel("rows", touched(*call.inputs, *call.outputs), elements=rows * _BLOCK)
-    if "grad_out" in call.given:
-        yield Kernel("stream", touched(*call.inputs))
+    is_backward = "grad_out" in call.given
+    elements = rows * _BLOCK * (0.6 if is_backward else 1.1)
+    yield Kernel("rows", touched(*call.inputs, *call.outputs), elements=elements)
+    if is_backward:  # Only beyond so many rows do several blocks share a column.
+        yield Kernel("stream", touched(*call.inputs), loads=rows / 50 * (rows <= 65536))
 
 
-def _window(call: Call) -> Iterator[Kernel]:
-    """Pooling and resampling: a thread for each result, which reads a window."""
-    elements = max(tensor.numel() for tensor in call.outputs)
+def _window(each: float, call: Call) -> Iterator[Kernel]:
+    """Pooling and resampling: a thread for each result, which finds and reads a window."""
+    elements = each * max(tensor.numel() for tensor in call.outputs)
     yield Kernel("strided", touched(*call.inputs, *call.outputs), elements=elements)
 
 
@@ -199,4 +213,4 @@ for _name in (
     *(f"upsample_{mode}" for mode in ("bilinear2d", "bicubic2d", "trilinear3d")),
     *("grid_sampler_2d", "grid_sampler_3d", "im2col", "col2im"),
 ):
-    RULES[_name] = RULES[f"{_name}_backward"] = _window
+    RULES[_name] = RULES[f"{_name}_backward"] = partial(_window, 4.5 if "pool" in _name else 1)

@@ -53,11 +53,13 @@ def _matrices(call: Call) -> Iterator[Kernel]:
         rows, right.shape[-1], depth, batch, size_bytes, precision_of(left.dtype, call)
     )
     pitches = (max(m.stride()[-2:]) * m.element_size() for m in (left, right, result))
-    is_aligned = kernel.precision in ("fp32", "fp64") or not any(pitch % 16 for pitch in pitches)
-    if not is_aligned and call.card.capability >= _HOPPER:
-        # They fall back to kernels that load element by element, whatever its size.
-        kernel = kernel._replace(flops=kernel.flops * 8 / left.element_size())
-    yield kernel._replace(is_aligned=is_aligned)
+    if kernel.precision in ("fp32", "fp64") or (grain := math.gcd(16, *pitches)) == 16:
+        yield kernel
+        return
+    # They fall back to older kernels, which load element by element or in pairs.
+    slower = max(2, 8 / grain) if call.card.capability >= _HOPPER else 1
+    elements = size_bytes / grain / 2
+    yield kernel._replace(flops=kernel.flops * slower, elements=elements, is_aligned=False)
 
 
 @rule("_grouped_mm", "_scaled_grouped_mm")
@@ -83,19 +85,25 @@ ATTENTION = {
 
 def _attention(backend: str, call: Call) -> Iterator[Kernel]:
     """Forward has two products. Backward has five, as it works out the scores again."""
-    query, key = call.given["query"], call.given["key"]
-    queries, keys, width = math.prod(query.shape[:-1]), key.shape[-2], query.shape[-1]
+    query, key, is_backward = call.given["query"], call.given["key"], "out" in call.given
+    precision = precision_of(query.dtype, call)
+    side = 128 if precision == "half" and backend != "efficient" else 64
+    queries = math.prod(query.shape[:-2]) * round_up(query.shape[-2], side)
+    keys = round_up(key.shape[-2], side)
     # Under a causal mask, blocks over the diagonal are skipped.
-    keys = min(keys, (keys + 128) // 2) if call.given["is_causal"] else keys
-    products = 5 if "out" in call.given else 2
-    flops = 2 * products * queries * round_up(keys, _TILE) * round_up(width, _TILE)
-    size_bytes, precision = touched(*call.inputs, *call.outputs), precision_of(query.dtype, call)
+    scores = queries * ((keys + side) // 2 if call.given["is_causal"] else keys)
+    flops = 2 * (5 if is_backward else 2) * scores * round_up(query.shape[-1], 64)
     slower = 1.0
     if precision == "half":
         # The memory-efficient kernel has about half the rate of flash attention.
         slower = 2 if backend == "efficient" else 1
         slower *= _OLDER if backend != "cudnn" and call.card.capability >= _HOPPER else 1
-    yield attention(flops * slower, size_bytes, precision, queries)
+    kernel = attention(flops * slower, touched(*call.inputs, *call.outputs), precision, queries)
+    # Each score has its exponential, and under dropout its random number.
+    each = (0.75 if is_backward else 0.25) + 0.35 * bool(call.given["dropout_p"])
+    yield kernel._replace(elements=scores * each)
+    if is_backward:  # One kernel before it, and one that casts the query's gradient.
+        yield Kernel("stream", 7 * query.numel(), repeats=2)
 
 
 for _name, _backend in ATTENTION.items():

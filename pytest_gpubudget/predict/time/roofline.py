@@ -1,4 +1,4 @@
-"""A kernel's time on a card: about the longer of its arithmetic and its memory traffic."""
+"""A kernel's time on a card: about the longest of its traffic, arithmetic and indexing."""
 
 from dataclasses import dataclass
 
@@ -26,8 +26,8 @@ class Constants:
     stream: float = 0.91
     rows: float = 0.67
     throttled_memory: float = 0.78
-    #: The float32 operations that it costs to find one element of strided tensors.
-    addressing: float = 110
+    #: A multiprocessor's cycles for one element that is not read in a vector.
+    element_cycles: float = 0.72
     #: The nanoseconds that a thread waits for each load, where no other thread fills the time.
     load_ns: float = 220
     #: The host's microseconds for an operator, with the Python and the views around it.
@@ -39,27 +39,31 @@ FITTED = Constants()
 KERNEL_S = 2.5e-6
 #: Assumed too, as only one published model runs on them: the share that other tensor cores reach.
 _TENSOR_CORES = 0.7
-#: How a kernel's two limits combine: 1 would be their sum, and infinity their maximum.
+#: The share of the level 2 cache that keeps a kernel's tensors for the next.
+_CACHE = 0.5
+#: How a kernel's limits combine: 1 would be their sum, and infinity their maximum.
 _OVERLAP = 3
 
 
 def seconds(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> float:
-    moving_s, computing_s = limits(kernel, card, speeds, constants)
-    longer_s = (moving_s**_OVERLAP + computing_s**_OVERLAP) ** (1 / _OVERLAP)
-    return float(kernel.repeats * (KERNEL_S + longer_s))
+    limits = (limit(kernel, card, speeds, constants) for limit in (_moving, _computing, _indexing))
+    longest_s = sum(limit_s**_OVERLAP for limit_s in limits) ** (1 / _OVERLAP)
+    return float(kernel.repeats * (KERNEL_S + longest_s))
 
 
-def limits(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> tuple[float, float]:
-    """The time of its memory traffic alone, and that of its arithmetic."""
+def _moving(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> float:
     share = constants.rows if kernel.kind == "rows" else constants.stream
     # What the kernel before has left in the level 2 cache comes about twice as fast.
     # Of much more than the cache holds, it has left next to nothing.
-    cached_bytes = min(kernel.size_bytes, card.cache_bytes**2 / max(1, kernel.size_bytes))
+    cache_bytes = card.cache_bytes * _CACHE
+    cached_bytes = min(kernel.size_bytes, cache_bytes**2 / max(1, kernel.size_bytes))
     size_bytes = kernel.size_bytes - cached_bytes / 2
     share *= constants.throttled_memory if speeds.is_throttled else 1
-    moving_s = size_bytes / (card.gb_per_s * 1e9 * share)
-    moving_s = max(moving_s, kernel.loads * constants.load_ns / 1e9)
-    flops = kernel.flops + kernel.elements * constants.addressing
+    return max(size_bytes / (card.gb_per_s * 1e9 * share), kernel.loads * constants.load_ns / 1e9)
+
+
+def _computing(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> float:
+    flops = kernel.flops
     if kernel.kind == "product":
         flops *= 1 + constants.narrow * (128 / kernel.width - 1)
         flops /= 1 if kernel.is_aligned else constants.unaligned
@@ -67,7 +71,14 @@ def limits(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> 
         flops /= constants.fused
     # The last wave of tiles leaves half of the card idle. With few tiles, smaller ones are used.
     flops *= 1 + min(3, card.multiprocessors / 2 / max(kernel.tiles, 1e-9))
-    return moving_s, flops / _flops_per_s(kernel.precision, card, speeds, constants)
+    return flops / _flops_per_s(kernel.precision, card, speeds, constants)
+
+
+def _indexing(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) -> float:
+    """It follows the multiprocessors and their clock. Further float32 lanes do not help."""
+    cycles_per_s = speeds.fp32 * 1e12 / 2 / (128 if card.capability >= (8, 6) else 64)
+    cycles_per_s *= constants.throttled if speeds.is_throttled else 1
+    return kernel.elements * constants.element_cycles / cycles_per_s
 
 
 def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Constants) -> float:
