@@ -9,6 +9,7 @@ from torch import Tensor
 from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, is_a_product
 from pytest_gpubudget.predict.kernels.plan import parts, round_up
 from pytest_gpubudget.predict.time.kernel import (
+    ACROSS,
     Call,
     Kernel,
     copy_of,
@@ -78,6 +79,8 @@ def _depthwise(call: Call, output: Tensor, writes: str, size_bytes: int) -> Kern
         }[writes]
     else:
         each = 0.03 * taps * weight.element_size()
+        if writes == "weight" and weight.element_size() > 2 and taps > 9:
+            each = 1.6 * taps  # It has no kernel of its own, and runs as so many groups.
         each *= 2 if writes == "input" else max(call.given["stride"])
     return Kernel(
         "stream", size_bytes, elements=each * (source if writes == "input" else output).numel()
@@ -103,6 +106,12 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
             writes != "output" or not is_a_product(call.given)
         ):
             yield from (Kernel("transpose", 2 * t.nbytes) for t in (source, weight, output))
+        elif groups > 1 and inputs.bit_count() > 1 and inputs < 64:
+            # Its kernels take groups whose width is a power of two, so both images are padded.
+            yield from (
+                Kernel("strided", 2 * t.nbytes, elements=ACROSS * t.numel())
+                for t in (source, output)
+            )
     shape = {
         "output": (positions, outputs, inputs * taps),
         "input": (positions, inputs, outputs * taps),

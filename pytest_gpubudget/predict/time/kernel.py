@@ -30,9 +30,8 @@ class Kernel(NamedTuple):
     elements: float = 0
     #: Of a product: the tiles that can be worked on at once.
     tiles: float = math.inf
-    #: The shorter side of its tiles, and whether tensor cores can load its rows in vectors.
+    #: The shorter side of its tiles.
     width: int = 128
-    is_aligned: bool = True
     #: Of a kernel with few threads: the loads that each makes, one after the other.
     loads: float = 0.0
     #: How many such kernels run, one after the other.

@@ -24,6 +24,8 @@ from pytest_gpubudget.predict.time.kernel import (
 
 #: How many tensors the arguments of one foreach kernel hold, how many chunks, and their elements.
 _LISTED, _CHUNKS, _CHUNK = 144, 320, 65536
+#: So few blocks leave the card partly idle at the end of each kernel, and get this share of it.
+_FILLED = 0.9
 #: The elements that a block of threads in a norm could take at once.
 _BLOCK = 512
 
@@ -46,7 +48,7 @@ def listed(call: Call) -> Iterator[Kernel]:
     sizes = [tensor.numel() for tensor in first]
     chunks = sum(parts(size, _CHUNK) for size in sizes)
     kernels = max(parts(len(call.inputs), _LISTED), parts(chunks, _CHUNKS))
-    size_bytes = sum(tensor.nbytes for tensor in (*read, *written)) / kernels
+    size_bytes = sum(tensor.nbytes for tensor in (*read, *written)) / kernels / _FILLED
     loads = min(max(sizes, default=0), _CHUNK) / _BLOCK / 2
     yield Kernel("stream", size_bytes, loads=loads, repeats=kernels)
 
@@ -178,7 +180,12 @@ def _batch_norm(call: Call) -> Iterator[Kernel]:
     has_vectors = is_summing and source.dtype is not torch.bfloat16
     kernel = Kernel("stream", touched(*call.inputs), elements=source.numel() * (not has_vectors))
     if is_summing and is_first:
-        loads = (1 + is_backward) * source.numel() / source.shape[1] / _BLOCK
+        loads = (
+            (2 if is_backward else 0.65 if has_vectors else 1)
+            * source.numel()
+            / source.shape[1]
+            / _BLOCK
+        )
         kernel = kernel._replace(kind="rows", loads=loads)
     if is_summing:
         yield kernel
@@ -213,4 +220,6 @@ for _name in (
     *(f"upsample_{mode}" for mode in ("bilinear2d", "bicubic2d", "trilinear3d")),
     *("grid_sampler_2d", "grid_sampler_3d", "im2col", "col2im"),
 ):
-    RULES[_name] = RULES[f"{_name}_backward"] = partial(_window, 4.5 if "pool" in _name else 1)
+    _forward, _backward = (4.5, 3.5 if "max" in _name else 6.5) if "pool" in _name else (1, 1)
+    RULES[_name] = partial(_window, _forward)
+    RULES[f"{_name}_backward"] = partial(_window, _backward)

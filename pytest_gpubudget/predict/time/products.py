@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from pytest_gpubudget.predict.kernels.plan import round_up
+from pytest_gpubudget.predict.kernels.plan import parts, round_up
 from pytest_gpubudget.predict.kernels.products import suits_cublas
+from pytest_gpubudget.predict.kernels.recurrent import sizes_of
 from pytest_gpubudget.predict.time.kernel import (
     Call,
     Kernel,
@@ -59,7 +60,7 @@ def _matrices(call: Call) -> Iterator[Kernel]:
     # They fall back to older kernels, which load element by element or in pairs.
     slower = max(2, 8 / grain) if call.card.capability >= _HOPPER else 1
     elements = size_bytes / grain / 2
-    yield kernel._replace(flops=kernel.flops * slower, elements=elements, is_aligned=False)
+    yield kernel._replace(flops=kernel.flops * slower, elements=elements)
 
 
 @rule("_grouped_mm", "_scaled_grouped_mm")
@@ -92,7 +93,12 @@ def _attention(backend: str, call: Call) -> Iterator[Kernel]:
     keys = round_up(key.shape[-2], side)
     # Under a causal mask, blocks over the diagonal are skipped.
     scores = queries * ((keys + side) // 2 if call.given["is_causal"] else keys)
-    flops = 2 * (5 if is_backward else 2) * scores * round_up(query.shape[-1], 64)
+    flops = (
+        2
+        * (5 if is_backward else 2)
+        * scores
+        * round_up(query.shape[-1], 32 if backend == "flash" else 64)
+    )
     slower = 1.0
     if precision == "half":
         # The memory-efficient kernel has about half the rate of flash attention.
@@ -112,7 +118,10 @@ for _name, _backend in ATTENTION.items():
 
 @rule("_rnn", "_rnn_backward")
 def _recurrence(call: Call) -> Iterator[Kernel]:
-    """For each layer, one product of all its inputs, and then two kernels for each time step."""
+    """For each layer, one product of all its inputs, and then two kernels for each time step.
+
+    In a narrow layer, one block of threads takes a sequence through all of its steps instead.
+    """
     source, given = call.given["input"], call.given
     rows, precision = math.prod(source.shape[:-1]), precision_of(source.dtype, call)
     steps = len(given["batch_sizes"]) or len(source)
@@ -126,6 +135,10 @@ def _recurrence(call: Call) -> Iterator[Kernel]:
             yield at_once
         if index % for_each_layer == 0:
             yield at_once
+            continue
+        if (sizes := sizes_of(given)).is_persistent:
+            waves = parts(sizes.batch, call.card.multiprocessors)
+            yield Kernel("stream", size_bytes, loads=steps * waves * (1 + weight.numel() / 2**14))
             continue
         in_a_step = size_bytes / steps + weight.nbytes
         each = product(-(-rows // steps), outputs, inputs, 1, in_a_step, precision)

@@ -13,23 +13,21 @@ class Constants:
 
     #: Shares of the data sheet's TFLOPS. A GeForce's tensor cores are held to half their rate,
     #: which is easy to reach; cards with 128 float32 lanes a multiprocessor cannot feed them all.
-    halved_tensor_cores: float = 0.96
-    fp32: float = 0.84
+    halved_tensor_cores: float = 0.98
+    fp32: float = 0.83
     doubled_fp32: float = 0.7
-    #: Further shares: under a low power limit, and in fused attention.
-    throttled: float = 0.61
-    fused: float = 0.63
-    #: What a tile of half the width costs more, and the share that unaligned matrices reach.
-    narrow: float = 0.23
-    unaligned: float = 0.87
+    #: A further share, under a low power limit.
+    throttled: float = 0.62
+    #: What a tile of half the width costs more.
+    narrow: float = 0.15
     #: Shares of the bandwidth: in one stream, row by row, and further under a low power limit.
-    stream: float = 0.91
-    rows: float = 0.67
+    stream: float = 0.92
+    rows: float = 0.75
     throttled_memory: float = 0.78
-    #: A multiprocessor's cycles for one element that is not read in a vector.
-    element_cycles: float = 0.72
+    #: How much faster a GeForce indexes than its data sheet's clock, which it runs above, implies.
+    boost: float = 1.3
     #: The nanoseconds that a thread waits for each load, where no other thread fills the time.
-    load_ns: float = 220
+    load_ns: float = 270
     #: The host's microseconds for an operator, with the Python and the views around it.
     launch_us: float = 38
 
@@ -39,8 +37,9 @@ FITTED = Constants()
 KERNEL_S = 2.5e-6
 #: Assumed too, as only one published model runs on them: the share that other tensor cores reach.
 _TENSOR_CORES = 0.7
-#: The share of the level 2 cache that keeps a kernel's tensors for the next.
-_CACHE = 0.5
+#: Read from single kernels on an H100: a multiprocessor's cycles for one strided element, the share
+#: of a product's rate that fused attention gets, and that of the cache which outlasts a kernel.
+_ELEMENT_CYCLES, _FUSED, _CACHE = 0.72, 0.63, 0.5
 #: How a kernel's limits combine: 1 would be their sum, and infinity their maximum.
 _OVERLAP = 3
 
@@ -66,9 +65,8 @@ def _computing(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants)
     flops = kernel.flops
     if kernel.kind == "product":
         flops *= 1 + constants.narrow * (128 / kernel.width - 1)
-        flops /= 1 if kernel.is_aligned else constants.unaligned
-    elif kernel.kind == "fused":
-        flops /= constants.fused
+    elif kernel.kind == "fused" and not (_is_geforce(speeds) and kernel.precision == "half"):
+        flops /= _FUSED
     # The last wave of tiles leaves half of the card idle. With few tiles, smaller ones are used.
     flops *= 1 + min(3, card.multiprocessors / 2 / max(kernel.tiles, 1e-9))
     return flops / _flops_per_s(kernel.precision, card, speeds, constants)
@@ -78,7 +76,12 @@ def _indexing(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants) 
     """It follows the multiprocessors and their clock. Further float32 lanes do not help."""
     cycles_per_s = speeds.fp32 * 1e12 / 2 / (128 if card.capability >= (8, 6) else 64)
     cycles_per_s *= constants.throttled if speeds.is_throttled else 1
-    return kernel.elements * constants.element_cycles / cycles_per_s
+    cycles_per_s *= constants.boost if _is_geforce(speeds) else 1
+    return kernel.elements * _ELEMENT_CYCLES / cycles_per_s
+
+
+def _is_geforce(speeds: Speeds) -> bool:
+    return speeds.fp16 is not None and speeds.fp16 < 3 * speeds.fp32
 
 
 def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Constants) -> float:
@@ -90,8 +93,7 @@ def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Co
         is_doubled = card.capability >= (8, 6)
         tflops = speeds.fp32 * (constants.doubled_fp32 if is_doubled else constants.fp32)
     else:
-        is_halved = (speeds.fp16 or 0) < 3 * speeds.fp32
-        share = constants.halved_tensor_cores if is_halved else _TENSOR_CORES
+        share = constants.halved_tensor_cores if _is_geforce(speeds) else _TENSOR_CORES
         tflops = on_tensor_cores * share * (2 if precision == "byte" else 1)
     return 1e12 * tflops * (constants.throttled if speeds.is_throttled else 1)
 
