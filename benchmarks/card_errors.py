@@ -1,6 +1,6 @@
 """Predicted peaks and times against the steps that card_record.py recorded on a real card.
 
-    python benchmarks/card_errors.py [--rows] [RECORD.json.gz ...]    # two minutes for each
+    python benchmarks/card_errors.py [--rows] [RECORD.json.gz ...]    # a minute for each
 
 Needs timm and transformers, best in the versions of the record.
 """
@@ -49,7 +49,8 @@ def compare(path, shows_rows):
     table = []
     for kind in dict.fromkeys(name.partition("/")[0] for name in rows):
         own = np.abs([row for name, row in rows.items() if name.startswith(kind)])
-        cells = ("{:.1%}, {:.1%}".format(*np.percentile(column, [50, 90])) for column in own.T)
+        found = np.percentile(own, [50, 90], axis=0).T
+        cells = ("-" if np.isnan(median) else f"{median:.1%}, {high:.1%}" for median, high in found)
         table.append((kind, len(own), *cells))
     print(tabulate(table, ("median, 90th", "steps", "peak", "card's work", "step")))
     timed = [(s["wall_ms"] / 1e3, found[n]["gpu_time"]) for n, s in steps.items() if "wall_ms" in s]

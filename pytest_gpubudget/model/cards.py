@@ -42,7 +42,7 @@ class Card:
     memory_bytes: int
     capability: tuple[int, int]
     multiprocessors: int = 108
-    #: The CUDA context lies outside the allocator. Its size is assumed, not derived.
+    #: The CUDA context lies outside the allocator. Unless it was measured, its size is assumed.
     context_bytes: int = 400 * MIB
     #: The level 2 cache and the memory's bandwidth. Code may choose its kernels by them.
     cache_bytes: int = 6 * MIB
@@ -57,6 +57,8 @@ class Card:
         return 2048 if self.capability < (8, 6) or self.capability[0] in (9, 10) else 1536
 
 
+#: Measured on an H100, once cuBLAS and cuDNN have run.
+_HOPPERS_CONTEXT = 758 * MIB
 #: With the gigabytes that each is sold with. A name without them means the first that matches.
 _KNOWN = (
     (Card("T4", 15095 * MIB, (7, 5), 40, cache_bytes=4 * MIB, gb_per_s=320), 16),
@@ -70,10 +72,10 @@ _KNOWN = (
     (Card("L40S", 45455 * MIB, (8, 9), 142, cache_bytes=96 * MIB, gb_per_s=864), 48),
     (Card("A100-40GB", 40326 * MIB, (8, 0), 108, cache_bytes=40 * MIB, gb_per_s=1555), 40),
     (Card("A100-80GB", 81038 * MIB, (8, 0), 108, cache_bytes=40 * MIB, gb_per_s=2039), 80),
-    (Card("H100", 81008 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=3350), 80),
-    (Card("H100 PCIe", 81008 * MIB, (9, 0), 114, cache_bytes=50 * MIB, gb_per_s=2000), 80),
-    (Card("H100 NVL", 95330 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=3900), 94),
-    (Card("H200", 143156 * MIB, (9, 0), 132, cache_bytes=50 * MIB, gb_per_s=4800), 141),
+    (Card("H100", 81008 * MIB, (9, 0), 132, _HOPPERS_CONTEXT, 50 * MIB, 3350), 80),
+    (Card("H100 PCIe", 81008 * MIB, (9, 0), 114, _HOPPERS_CONTEXT, 50 * MIB, 2000), 80),
+    (Card("H100 NVL", 95330 * MIB, (9, 0), 132, _HOPPERS_CONTEXT, 50 * MIB, 3900), 94),
+    (Card("H200", 143156 * MIB, (9, 0), 132, _HOPPERS_CONTEXT, 50 * MIB, 4800), 141),
     (Card("B200", 182630 * MIB, (10, 0), 148, cache_bytes=126 * MIB, gb_per_s=8000), 180),
     (Card("RTX 3050 Ti", 3902 * MIB, (8, 6), 20, cache_bytes=2 * MIB, gb_per_s=192), 4),
     (Card("RTX 3060", 12042 * MIB, (8, 6), 28, cache_bytes=3 * MIB, gb_per_s=360), 12),
@@ -146,6 +148,8 @@ def definition_of(card: Card) -> str:
         f"memory={card.memory_bytes // MIB} MiB, capability={major}.{minor}",
         f"multiprocessors={card.multiprocessors}, cache={card.cache_bytes / MIB:g} MiB",
     ]
+    if card.context_bytes != Card.context_bytes:
+        parts.append(f"context={card.context_bytes // MIB} MiB")
     if speeds := card.speeds:
         figures = (speeds.fp32, speeds.tf32, speeds.fp16, card.gb_per_s, speeds.bus, speeds.link)
         named = zip(_UNITS, (*figures, speeds.launch_us), strict=True)

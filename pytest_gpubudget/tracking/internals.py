@@ -54,7 +54,7 @@ _NAMES = {
     "torch._dynamo.trace_rules": "get_torch_obj_rule_map",
     "torch._dynamo.utils": "counters",
     "torch._dynamo.variables:TorchInGraphFunctionVariable": "_get_handlers",
-    "torch._higher_order_ops.flex_attention:": "math_attention",
+    "torch._higher_order_ops.flex_attention:": "math_attention sdpa_dense_backward",
     "torch._inductor": "config",
     "torch._inductor.codecache": "PyCodeCache",
     "torch._inductor.codegen.multi_kernel:MultiKernelCall": "benchmark_sub_kernels",

@@ -14,7 +14,7 @@ def timed(tflops, gb_per_s):
     for record in records.values():
         rate = 20 if record["operator"].startswith("copy") else gb_per_s
         computing_ms = record["flops"] / tflops.get(record["dtype"], 1) / 1e9
-        wall_ms = 1.2 if record["operator"] == "launch-layers" else record["bytes"] / rate / 1e6
+        wall_ms = 2.4 if record["operator"] == "launch-training" else record["bytes"] / rate / 1e6
         record |= {"plain": {"wall_ms": max(wall_ms, computing_ms, 0.005)}, "profiled": {}}
     return records
 

@@ -11,6 +11,7 @@ from pytest_gpubudget.baselines.format import decode
 from pytest_gpubudget.cli.selfcheck import calibration, peaks
 from pytest_gpubudget.cli.selfcheck.runner import Runner
 from pytest_gpubudget.gate.rules import timing
+from pytest_gpubudget.model import cards
 from pytest_gpubudget.model.checks import Against
 from pytest_gpubudget.model.measurement import Run
 from pytest_gpubudget.tracking.internals import RELEASE
@@ -54,7 +55,8 @@ def test_predicted_work_is_near_the_cards(predicting):
 
 
 def test_calibration_finds_about_the_data_sheet():
-    card = calibration.card_from(SAVED["environment"]["card"])
+    card = calibration.card_from(SAVED["environment"]["card"], SAVED["context"])
+    assert card.context_bytes == cards.find("H100").context_bytes
     card = calibration.calibrated(card, SAVED["kernels"])
     found = card.speeds.fp32, card.speeds.tf32, card.speeds.fp16, card.gb_per_s, card.speeds.bus
     assert found == pytest.approx((67, 495, 989, 3350, 64), rel=0.15)

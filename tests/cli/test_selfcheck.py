@@ -48,6 +48,18 @@ def test_the_deadline_ends_a_job_and_its_children(tmp_path):
     assert not psutil.wait_procs(left, timeout=5)[1]
 
 
+def test_a_killed_jobs_semaphore_leaves_no_warning(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import multiprocessing, pathlib, pytest_gpubudget.cli.selfcheck.runner as r\n"
+        "def work(): work.kept = multiprocessing.get_context('spawn').Lock(); return {'ran': 1}\n"
+        "if __name__ == '__main__':\n"
+        "    r.Runner(pathlib.Path(), 1e99).in_turn([job := r.Job({}, work)])\n"
+        "    print(job.record['ran'])"
+    )
+    done = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "1\n" and "leaked" not in done.stderr
+
+
 def test_a_message_does_not_identify_the_machine():
     message = "At /home/ada/lib/x.py:3\n  on GPU-0123abcd-0123-4567-89ab-0123456789ab, 1/2/3"
     assert anonymous(message) == "At x.py:3 on , 1/2/3"

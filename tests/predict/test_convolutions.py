@@ -21,7 +21,9 @@ RANGES = {
     "bfloat16 4 3 1 last": (12, 36, 36),
     "float16 8 1 1 first": (24, 24, 48),
     "float16 8 3 8 first": (24, 24, 24),
-    "float32 8 3 1 first": (48, 48, 96),
+    "float16 3 3 1 first": (9, 9, 33),
+    "float16 12 3 4 last": (36, 84, 84),
+    "float32 8 3 1 first": (48, 96, 96),
     "float64 8 3 1 first": (96, 96, 96),
 }
 
@@ -33,6 +35,12 @@ def test_tensor_cores_need_copies_with_channels_last(predicting):
         below, above = (prediction[f"{side}_bytes"] / 2**20 for side in ("below", "above"))
         found = (test.peak - below, test.peak, test.peak + above)
         assert found == pytest.approx(expected, abs=0.01), test.nodeid
+
+
+def test_float32_is_not_copied_where_tf32_is_no_faster(predicting):
+    predicting.write(CONVOLUTION.format(cases=["float32 8 3 1 first"]))
+    (test,) = predicting.check("--gpu-budget-gpu=RTX 4090").tests.values()
+    assert test.peak == pytest.approx(48, abs=0.01)
 
 
 @pytest.mark.parametrize(("mb", "verdict"), [(20, "fail"), (30, "inconclusive"), (50, "pass")])

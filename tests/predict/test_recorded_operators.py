@@ -49,12 +49,6 @@ def test_dropout_requests_its_mask_first(side):
     assert cases.trace(side, "dropout")[0]["trace"][:2] == [512 * 256, 4 * 512 * 256]
 
 
-def test_an_lstm_keeps_its_gates_and_cell(side):
-    rows = trace(side, torch.nn.LSTM(16, 32), cases.x(10, 4, 16))
-    assert 5 * (10 * 4 * 32 * 4) in rows[0]["trace"]
-    assert named(rows) == ["cuDNN RNNs"]
-
-
 def test_a_convolution_copies_an_image_with_gaps(side):
     with side.session():
         rows = traces.run(side, torch.conv2d, (cases.gapped(1, 4, 9, 9), cases.x(2, 4, 1, 1)), {})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_gpubudget.cli.selfcheck.runner import Record
-from pytest_gpubudget.cli.selfcheck.workloads.kernels import LAYERS
+from pytest_gpubudget.cli.selfcheck.workloads.kernels import LAUNCHES
 from pytest_gpubudget.model import cards
 from pytest_gpubudget.model.cards import Card, Speeds
 from pytest_gpubudget.model.errors import SettingError
@@ -24,14 +24,16 @@ _LEAST_FLOPS, _LEAST_BYTES = 3e10, 2**26
 _ROUNDS = 30
 
 
-def card_from(described: Record) -> Card:
+def card_from(described: Record, context: Record | None = None) -> Card:
     """The card of a campaign's environment, without speeds."""
     major, minor = described["capability"]
+    context_bytes = (context or {}).get("cuDNN", {}).get("process_bytes")
     return Card(
         described["name"],
         described["memory_bytes"],
         (major, minor),
         described["multiprocessors"],
+        context_bytes or Card.context_bytes,
         cache_bytes=described.get("cache_bytes", Card.cache_bytes),
     )
 
@@ -82,8 +84,8 @@ def _with_host(speeds: Speeds, timed: list[Record], known: Card | None) -> Speed
     """One card shows nothing of the link to another, so that stays the data sheet's."""
     for record in sorted(timed, key=lambda record: record["bytes"]):
         wall_ms = record["plain"]["wall_ms"]
-        if record["operator"] == "launch-layers":
-            speeds = replace(speeds, launch_us=round(wall_ms * 1e3 / LAYERS, 1))
+        if record["operator"] == "launch-training":
+            speeds = replace(speeds, launch_us=round(wall_ms * 1e3 / LAUNCHES, 1))
         elif record["operator"] == "copy-to-card-pinned" and record["bytes"] >= _LEAST_BYTES:
             speeds = replace(speeds, bus=round(record["bytes"] / wall_ms / 1e6 / PAYLOAD, 1))
     return replace(speeds, link=known.speeds.link if known and known.speeds else None)

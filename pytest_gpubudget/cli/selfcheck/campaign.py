@@ -81,7 +81,7 @@ def run(device: torch.device, only: Sequence[str], limit_s: float) -> Iterator[t
             "unfinished": list(chosen),
             "durations_s": {},
         }
-        if device.type == "cuda" and "checks" in chosen:
+        if device.type == "cuda" and chosen.keys() & {"checks", "kernels"}:
             runner.deadline, saved["context"] = began + limit_s, {}
             runner.in_turn([Job(saved["context"], partial(machine.context, device), 30)])
         saved["durations_s"]["start"] = time.monotonic() - began
@@ -95,7 +95,7 @@ def run(device: torch.device, only: Sequence[str], limit_s: float) -> Iterator[t
             saved[PARTS[name].key] = PARTS[name].run(runner, device, environment, cases)
             saved["durations_s"][name] = time.monotonic() - part_began
             if name == "kernels" and device.type == "cuda":
-                card = calibration.card_from(environment["card"])
+                card = calibration.card_from(environment["card"], saved["context"])
                 found = calibration.calibrated(card, saved["kernels"])
                 saved["calibration"] = found and cards.definition_of(found)
             yield name, saved

@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -45,6 +47,9 @@ class Runner:
         self.folder = folder
         #: By `time.monotonic`. It ends the jobs that are under way too.
         self.deadline = deadline
+        if os.name == "posix":  # A job that is killed leaves its semaphores to this process.
+            with patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
+                resource_tracker.ensure_running()
         self._context: Any = multiprocessing.get_context("spawn")
         if may_fork and "forkserver" in multiprocessing.get_all_start_methods():
             self._context = multiprocessing.get_context("forkserver")

@@ -33,7 +33,7 @@ def workspace(given: dict[str, Any], results: Sequence[Any], card: Card) -> Work
     copies = sum(
         _padded_bytes(tensor, grain)
         for tensor in (source, weight, output)
-        if not is_last or tensor.shape[1] % grain
+        if not is_last or tensor.shape[1] % grain or has_odd_groups(given)
     )
     # In float32, other kernels are about as fast, unless TF32 has several times the rate.
     speeds, is_narrow = card.speeds, weight.element_size() == 2
@@ -47,6 +47,12 @@ def workspace(given: dict[str, Any], results: Sequence[Any], card: Card) -> Work
 def is_a_product(given: dict[str, Any]) -> bool:
     """Such a convolution is a product of matrices in any layout."""
     return math.prod((*given["weight"].shape[2:], *given["stride"], given["groups"])) == 1
+
+
+def has_odd_groups(given: dict[str, Any]) -> bool:
+    """Its kernels for narrow groups take a power of two of channels, so others are padded."""
+    width = given["weight"].shape[1]
+    return bool(given["groups"] > 1 and width < 64 and width.bit_count() > 1)
 
 
 def has_channels_last(given: dict[str, Any]) -> bool:

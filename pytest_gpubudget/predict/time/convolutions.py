@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, is_a_product
+from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, has_odd_groups, is_a_product
 from pytest_gpubudget.predict.kernels.plan import parts, round_up
 from pytest_gpubudget.predict.time.kernel import (
     ACROSS,
@@ -106,8 +106,7 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
             writes != "output" or not is_a_product(call.given)
         ):
             yield from (Kernel("transpose", 2 * t.nbytes) for t in (source, weight, output))
-        elif groups > 1 and inputs.bit_count() > 1 and inputs < 64:
-            # Its kernels take groups whose width is a power of two, so both images are padded.
+        elif has_odd_groups(call.given):
             yield from (
                 Kernel("strided", 2 * t.nbytes, elements=ACROSS * t.numel())
                 for t in (source, output)

@@ -40,7 +40,7 @@ def listed(call: Call) -> Iterator[Kernel]:
 
     One block of threads works through each chunk, however few chunks there are.
     """
-    first = next(iter(call.given.values()))
+    first = next(each for each in call.given.values() if isinstance(each, list | tuple))
     written = call.outputs or first
     if "exp_avgs" in call.given:
         written = [*first, *call.given["exp_avgs"], *call.given["exp_avg_sqs"]]

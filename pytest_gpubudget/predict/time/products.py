@@ -105,9 +105,9 @@ def _attention(backend: str, call: Call) -> Iterator[Kernel]:
         slower = 2 if backend == "efficient" else 1
         slower *= _OLDER if backend != "cudnn" and call.card.capability >= _HOPPER else 1
     kernel = attention(flops * slower, touched(*call.inputs, *call.outputs), precision, queries)
-    # Each score has its exponential, and under dropout its random number.
-    each = (0.75 if is_backward else 0.25) + 0.35 * bool(call.given["dropout_p"])
-    yield kernel._replace(elements=scores * each)
+    # Each score has its exponential, and under dropout a random number. Each row is set up once.
+    elements = (0.12 * scores + 40 * queries) * (3 if is_backward else 1)
+    yield kernel._replace(elements=elements + 0.4 * scores * bool(call.given["dropout_p"]))
     if is_backward:  # One kernel before it, and one that casts the query's gradient.
         yield Kernel("stream", 7 * query.numel(), repeats=2)
 

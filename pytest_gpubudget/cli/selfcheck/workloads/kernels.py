@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -15,7 +15,7 @@ from . import Step
 
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.half}
 Shape = tuple[int, ...]
-LAYERS = 100
+LAUNCHES = 200
 
 
 @dataclass(frozen=True)
@@ -169,14 +169,20 @@ def _host() -> Iterator[Kernel]:
     }
     for name, wait in waits.items():
         yield Kernel(name, _after_launch(wait), [(1,)], "fp32", 2)
-    yield Kernel("launch-layers", _layers, [(8, 8)], "fp32", 0)
+    yield Kernel("launch-training", _layers, [(8, 8)], "fp32", 0)
     yield Kernel("allocate-empty-cache", _calling(_allocate_and_release), [(2**24,)], "fp32", 0)
 
 
 def _layers(x: Tensor) -> Step:
-    """LAYERS launches, each with the Python of a module and with autograd."""
-    pairs = ((torch.nn.Linear(8, 8), torch.nn.ReLU()) for _ in range(LAYERS // 2))
-    return partial(torch.nn.Sequential(*(layer for pair in pairs for layer in pair)).to(x), x)
+    """LAUNCHES of them in training, with autograd and the Python of modules: eight for a block."""
+    kinds = partial(nn.Linear, 8), nn.LayerNorm, lambda _: nn.GELU()
+    model = nn.Sequential(*(kind(8) for _ in range(LAUNCHES // 8) for kind in kinds)).to(x)
+
+    def step() -> None:
+        model(x.detach().requires_grad_()).backward(x)
+        model.zero_grad()
+
+    return step
 
 
 def _allocate_and_release(x: Tensor) -> None:

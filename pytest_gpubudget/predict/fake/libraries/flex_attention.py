@@ -102,11 +102,18 @@ class _Unfused(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, above: Tensor, *_: Any) -> Any:
-        parts = [part.detach().requires_grad_() for part in ctx.saved_tensors[:3]]
-        with torch.enable_grad():
-            result = internals.math_attention(*parts, *ctx.rest)[0]
-        gradients = torch.autograd.grad(result, parts, above)
+    def backward(ctx: Any, above: Tensor, of_sums: Tensor, *_: Any) -> Any:
+        score_mod, *rest = ctx.rest
+
+        def joint(score: Tensor, *others: Tensor) -> list[Tensor | None]:
+            """A score's gradient comes last, and is as large after `score_mod` as before."""
+            return [others[4], None, None, None, None]
+
+        with torch.no_grad():
+            backward = internals.sdpa_dense_backward
+            *gradients, _none = backward(
+                *ctx.saved_tensors, above, of_sums, score_mod, joint, *rest[:3], (), ()
+            )
         return *gradients, above.sum() if ctx.needs_input_grad[3] else None, None
 
 
