@@ -49,8 +49,8 @@ def compare(path, shows_rows):
     table = []
     for kind in dict.fromkeys(name.partition("/")[0] for name in rows):
         own = np.abs([row for name, row in rows.items() if name.startswith(kind)])
-        found = np.percentile(own, [50, 90], axis=0).T
-        cells = ("-" if np.isnan(median) else f"{median:.1%}, {high:.1%}" for median, high in found)
+        pairs = np.percentile(own, [50, 90], axis=0).T
+        cells = ("-" if np.isnan(median) else f"{median:.1%}, {high:.1%}" for median, high in pairs)
         table.append((kind, len(own), *cells))
     print(tabulate(table, ("median, 90th", "steps", "peak", "card's work", "step")))
     timed = [(s["wall_ms"] / 1e3, found[n]["gpu_time"]) for n, s in steps.items() if "wall_ms" in s]

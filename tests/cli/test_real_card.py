@@ -46,6 +46,7 @@ def test_predicted_work_is_near_the_cards(predicting):
                 profiler((KERNELS | STEPS)[name](profiler.device), warmup=1, steps=1)
             finally:
                 torch.set_float32_matmul_precision("highest")
+                torch.backends.cudnn.allow_tf32 = True
     """)
     tests, real = predicting.check().tests, SAVED["kernels"] | SAVED["steps"]
     found = {n: tests[f"test_it[{n}]"].measurements[0]["gpu_time"]["busy_s"][1] for n in names}

@@ -168,6 +168,24 @@ def test_flex_attention_writes_out_its_scores_only_if_it_is_not_compiled(predict
     assert found["test_it[eager]"] > 2048
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_has_the_peaks_that_it_had_on_an_h100(predicting):
+    predicting.write(f"""{MARKED}
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    @pytest.mark.parametrize("attend", [torch.compile(flex_attention), flex_attention])
+    def test_it(attend):
+        mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 2048, 2048, "cuda")
+        project = nn.Linear(1024, 3072).to("cuda", torch.bfloat16)
+        for _ in range(2):
+            parts = project(torch.randn(4, 2048, 1024, device="cuda", dtype=torch.bfloat16))
+            heads = parts.view(4, 2048, 48, 64).transpose(1, 2).chunk(3, 1)
+            attend(*heads, None, mask).sum().backward()
+    """)
+    found = peaks(predicting.check("--gpu-budget-gpu=H100"))
+    assert list(found.values()) == pytest.approx([327.0, 6911.7], abs=1.5)
+
+
 def test_a_triton_kernel_is_named_and_its_output_counts(predicting):
     pytest.importorskip("triton")
     predicting.write(f"""{MARKED}

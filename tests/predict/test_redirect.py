@@ -245,6 +245,20 @@ def test_what_cannot_be_stood_in_for_names_the_line(predicting, code):
 
 @pytest.mark.skipif(not COMPILES_UNDER_MODE, reason="this torch is too old for that")
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
+def test_a_function_that_compiles_whole_still_does(predicting):
+    predicting.write("""
+        def heads(x):
+            parts = x.unflatten(1, (2, 4)).split(1, 1)
+            return nn.Unflatten(0, (2, 4))(1 / parts[0] ** 2 - parts[1].norm(dim=-1, keepdim=True))
+
+        @pytest.mark.gpu_budget
+        def test_it():
+            compiled = torch.compile(heads, backend="eager", fullgraph=True)
+            assert compiled(torch.ones(8, 8).cuda()).unique().tolist() == [-1]
+    """)
+    predicting.check().assert_outcomes(passed=1)
+
+
 def test_compiled_code_is_redirected(predicting):
     predicting.write("""
         class Net(nn.Linear):

@@ -58,6 +58,8 @@ def _in_a_graph(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """All of redirection that torch.compile can trace."""
     if func is Tensor.cuda:
         return args[0]
+    if func is Tensor.unflatten:  # Before 2.14, the compiler cannot follow it from inside a mode.
+        return torch.unflatten(*args, **kwargs)
     if func is Tensor.to and len(args) > 1 and _is_cuda(args[1]):
         args = (args[0], "cpu", *args[2:])
     if _is_cuda(kwargs.get("device")):

@@ -73,13 +73,15 @@ def _for_each_user(given: Given) -> list[int]:
 @rule("_scaled_dot_product_flash_attention_backward")
 @rule("_scaled_dot_product_cudnn_attention_backward")
 def _flash_backward(given: Given, results: Results, card: Card) -> Plan:
-    """The query's gradient is summed in float32. cuDNN does not pad it to its tiles."""
+    """The query's gradient is summed in float32. cuDNN pads nothing, and takes any layout."""
     batch, heads, length, width = given["query"].shape
+    before = []
     if not (is_cudnn := "attn_bias" in given):
         length, width = round_up(length, 128), _flash_width(width)
+        before = copies(given["grad_out"].transpose(1, 2), given["out"].transpose(1, 2))
     rows = batch * heads * length
     return Plan(
-        before=copies(given["grad_out"].transpose(1, 2), given["out"].transpose(1, 2)),
+        before=before,
         after=[4 * rows, 4 * rows * width, *_for_each_user(given)],
         not_derived=WORKSPACES if is_cudnn else None,
     )

@@ -114,7 +114,7 @@ def copy_of(tensor: Tensor, fastest: int = -1) -> Kernel:
 
 def summing(source: Tensor, dims: Any, results: Sequence[Tensor], card: Card) -> Iterator[Kernel]:
     """Where many blocks share a sum, the last adds up their totals alone."""
-    yield Kernel("stream", touched(source, *results))
+    yield Kernel("stream", touched(source, *results), elements=source.numel() / 4)
     if staging := reduction_buffer.of_tensor(source, dims, card):
         yield Kernel("stream", 0, loads=2 * staging.last_loads)
 

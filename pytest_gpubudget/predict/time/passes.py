@@ -72,6 +72,9 @@ def _copy(call: Call) -> Iterator[Kernel]:
 @rule("slice_backward", "select_backward", "diagonal_backward", "constant_pad_nd")
 @rule("as_strided_backward", "unfold_backward")
 def _embedding_in_zeros(call: Call) -> Iterator[Kernel]:
+    if call.inputs[0].shape == call.outputs[0].shape:  # Nothing is padded.
+        yield from elementwise(call)
+        return
     yield from _filling(call)
     yield Kernel("strided", 2 * call.inputs[0].nbytes, elements=call.inputs[0].numel())
 
@@ -149,7 +152,16 @@ rule("var", "std")(_reading("rows"))
 rule("amax", "amin", "argmax", "argmin", "var_mean", "std_mean", "any", "all")(_reading("rows"))
 rule("cumsum", "cumprod", "mv", "addmv", "dot")(_reading("rows"))
 rule("topk", "kthvalue")(_reading("rows", times=4))
-rule("_softmax", "_log_softmax", "_log_softmax_backward_data")(_reading("rows", needs_rows=True))
+rule("_log_softmax_backward_data")(_reading("rows", needs_rows=True))
+
+
+@rule("_softmax", "_log_softmax")
+def _softmax(call: Call) -> Iterator[Kernel]:
+    """A row that is too long for shared memory is read again."""
+    source = call.inputs[0]
+    is_long = source.dim() and source.shape[call.given["dim"]] * source.element_size() > 2**16
+    yield from gathering(source)
+    yield Kernel("rows", touched(source, *call.outputs) + is_long * source.nbytes)
 
 
 @rule("native_group_norm", "native_group_norm_backward")
