@@ -91,7 +91,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
             self._hooks.enter_context(autocast.as_on_cuda())
 
     def _see_buffer(self, buffer: torch.Tensor) -> None:
-        self.tracker.not_derived.add(kernels.COMPILED)
+        self.tracker.requests.not_derived.add(kernels.COMPILED)
         with internals.DisableTorchFunction():
             self.tracker.put(memory_of(buffer), is_inferred=self.tracker.assumes_the_model)
             for _, storage in self.tracker.ledger.look_at([buffer]):
@@ -111,7 +111,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
 
     def peaks(self) -> Peaks:
         self.tracker.settle()
-        return Peaks(self.tracker.mark.allocated, self.tracker.mark.reserved)
+        return Peaks(self.tracker.requests.mark.allocated, self.tracker.requests.mark.reserved)
 
     def reset_peaks(self) -> None:
         self.tracker.reset_peaks()
@@ -144,7 +144,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
             fragmentation=allocator.fragmentation() if reserved else None,
             reserved_by=tuple(
                 LineCount(frames.place(*at), frames.source(*at), size)
-                for at, size in tracer.reserved_by.most_common(3)
+                for at, size in tracer.requests.reserved_by.most_common(3)
             ),
             allocator_retries=allocator.retries - self._retries,
             prediction=Prediction(
@@ -152,13 +152,13 @@ class PredictedBackend(TrackedBackend[Tracer]):
                 gpu_memory_bytes=card.memory_bytes,
                 context_bytes=card.context_bytes,
                 fits=(reserved or allocated) <= allocator.capacity if allocated else None,
-                not_derived=tuple(sorted(tracer.not_derived)),
-                error_range=None if tracer.not_derived or not allocated else ERROR_RANGE,
+                not_derived=tuple(sorted(tracer.requests.not_derived)),
+                error_range=None if tracer.requests.not_derived or not allocated else ERROR_RANGE,
                 rules=RULES,
                 assumed=self._assumed(),
                 lacks_speeds=card.speeds is None,
-                below_bytes=tracer.mark.allocated - tracer.least_bytes,
-                above_bytes=max(0, tracer.most_bytes - (allocated or 0)),
+                below_bytes=tracer.requests.mark.allocated - tracer.requests.least_bytes,
+                above_bytes=max(0, tracer.requests.most_bytes - (allocated or 0)),
             ),
         )
 

@@ -1,11 +1,9 @@
-"""Follows operators on the CPU, and makes of the allocator model the requests that CUDA would."""
+"""Follows operators on the CPU, and tells which of their tensors would be on the card."""
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,7 +13,6 @@ from torch.nn import Parameter
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict import fake, kernels, tuning
-from pytest_gpubudget.predict.allocator import Allocator, Block
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.composites.recipes import Composites
 from pytest_gpubudget.predict.device.redirector import CALL
@@ -23,10 +20,10 @@ from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.kernels.plan import NO_PLAN
+from pytest_gpubudget.predict.requests import Request, Requests
 from pytest_gpubudget.predict.time.launcher import Launcher
 from pytest_gpubudget.predict.time.launches import switches_of
 from pytest_gpubudget.system import clock
-from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.ledger import Line, Storage, Use
 from pytest_gpubudget.tracking.operators import PLAIN, Operator, by_name, tensors_in, works_in_place
@@ -48,10 +45,6 @@ _LAYERS = {
 }
 _TORCHS_OWN = ("torch.nested.", "torch._subclasses.")
 _UNUSUAL = "sparse, nested and subclass tensors"
-
-
-#: A storage, and its bytes on CUDA.
-Request = tuple[Storage, int]
 
 
 class _Stream(threading.local):
@@ -78,22 +71,11 @@ class Tracer(Tracker):
         self.launcher = Launcher(card, self)
         self.on_launch, self._traffic = self.launcher.account, self.launcher.traffic
         self._traffic.is_on_a_side_stream = lambda: STREAM.number != 0
-        settings = tuning.from_environment(os.environ)
-        self.allocator = Allocator(settings)
-        self.tune(settings)
-        #: The peaks that the user's code reads and resets.
-        self.users_mark = self.allocator.watermark()
-        #: The allocated peak without cuDNN's workspaces, and at a convolution with its largest.
-        self.least_bytes = self.most_bytes = 0
-        #: The bytes that the allocator has reserved for the tensors of each line.
-        self.reserved_by: Counter[Line] = Counter()
-        #: Operators whose memory is not derived.
-        self.not_derived: set[str] = set()
+        self.requests = Requests(card, self.ledger)
+        self.allocator = self.requests.allocator
         #: The first lines at which a model that was never moved, and a host tensor, were counted.
         self.unmoved_model: str | None = None
         self.mixed: str | None = None
-        self._workspace_bytes = tuning.cublas_workspace_bytes(card, os.environ)
-        self._workspaces: dict[tuple[str, bool | None, int], Block] = {}
         #: A result, and the input whose block it takes over if that is gone by then.
         self._undecided: tuple[Storage, Storage] | None = None
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -101,17 +83,12 @@ class Tracer(Tracker):
         self.assumes_the_model = True
         #: How often what was counted so far has turned out to be the host's.
         self.restarts = 0
-        self.mark = self.allocator.watermark()
         self._has_own_weights = False
         self._lock = self.backlog.lock
-        #: The phase and the stream of what the allocator is being asked for.
-        self._phase, self._stream = "forward", 0
 
     def tune(self, settings: tuning.Tuning) -> None:
         self.backlog.catch_up()
-        total = self.card.memory_bytes
-        self.allocator.tuning = settings
-        self.allocator.capacity = min(total - self.card.context_bytes, settings.share * total)
+        self.requests.tune(settings)
 
     def learn(self, func: Any) -> Operator:
         operator = Operator(func)
@@ -140,7 +117,7 @@ class Tracer(Tracker):
         return is_counted or TAGS.has(owner)
 
     def doubt(self, what: str) -> None:
-        self.not_derived.add(what)
+        self.requests.not_derived.add(what)
 
     def _see_compiled(self, counter: str, amount: int, line: Line | None) -> None:
         super()._see_compiled(counter, amount, line)
@@ -192,23 +169,12 @@ class Tracer(Tracker):
             return
         self.unmoved_model = None
         self.settle()
-        for storage in reversed(self._counted()):
-            self._free(storage.block)
-            storage.block, storage.counted_bytes = None, -1
-        self.release_workspaces()
-        self.allocator.synchronize()
-        self.allocator.empty_cache()
-        self.allocator.reset(self.users_mark)
-        self.reset_peaks()
-        self.not_derived.clear()
+        self.requests.start_again(self._counted()[::-1])
         self.restarts += 1
 
     def reset_peaks(self) -> None:
         self.settle()
-        self.allocator.reset(self.mark)
-        self.reserved_by.clear()
-        self.least_bytes = self.most_bytes = self.allocator.allocated
-        self.ledger.reset_peak()
+        self.requests.reset_peaks()
 
     def _counted(self) -> list[Storage]:
         return [each for each in list(self.ledger.storages.values()) if each.counted_bytes >= 0]
@@ -235,27 +201,13 @@ class Tracer(Tracker):
     def _note_deaths(self) -> None:
         if (undecided := self._undecided) is not None:
             self._undecided = None
-            is_gone, phase = undecided[1]() is None, self.origins.phase()
-            self.backlog.append((self._decide, (*undecided, is_gone, phase, STREAM.number)))
-        self.backlog.append((self._free_all, (self.ledger.take_freed(),)))
-
-    def _decide(self, result: Storage, source: Storage, is_gone: bool, *at: Any) -> None:
-        self._phase, self._stream = at
-        if not is_gone:
-            result.block = self._allocate(result.counted_bytes, result)
-        elif (block := source.block) is not None:
-            result.block, source.block = block, None
-            self.ledger.leave(block)
-            self.ledger.enter(block, block.size, result)
-
-    def _free_all(self, freed: list[Storage]) -> None:
-        for storage in freed:
-            self._free(storage.block, storage.was_collected)
+            at = self.origins.phase(), STREAM.number, True
+            self.backlog.append((self.requests.decide, (*undecided, undecided[1]() is None, at)))
+        self.backlog.append((self.requests.free_all, (self.ledger.take_freed(),)))
 
     def release_workspaces(self) -> None:
         self.backlog.catch_up()
-        while self._workspaces:
-            self._free(self._workspaces.popitem()[1])
+        self.requests.release_workspaces()
 
     def run(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
@@ -308,7 +260,7 @@ class Tracer(Tracker):
             if operator.may_work_in_place and works_in_place(operator):
                 new = self._leave_undecided(new, inputs)
             at = phase, STREAM.number, STREAM.is_main
-            self.backlog.append((self._carry_out, (plan, new, at)))
+            self.backlog.append((self.requests.carry_out, (plan, new, at)))
         if operator.pricing is not None and self.work.readers:
             if self._traffic.in_flight:
                 self._traffic.need(inputs)
@@ -394,36 +346,6 @@ class Tracer(Tracker):
         is_training = tensor.requires_grad and torch.is_grad_enabled()
         return is_training or operator.name in _LAYERS or autocast.is_casting()
 
-    def _carry_out(self, plan: kernels.Plan, new: list[Request], at: tuple[str, int, bool]) -> None:
-        """Makes an operator's requests. `at` is its phase, its stream and `STREAM.is_main`."""
-        self._phase, self._stream, is_main = at
-        scratch = list(map(self._allocate, plan.before)) if plan.before else []
-        for storage, size in reversed(new) if plan.last_result_first else new:
-            old, storage.block = storage.block, self._allocate(size, storage)
-            if old is not None:
-                self._free(old)
-        if plan is NO_PLAN:
-            return
-        if plan.not_derived:
-            self.not_derived.add(plan.not_derived)
-        scratch += map(self._allocate, plan.after)
-        if (workspace := plan.cudnn_workspace) is not None:
-            self.most_bytes = max(self.most_bytes, self.allocator.allocated + workspace.most_bytes)
-            with patched(self, "least_bytes", self.least_bytes):
-                scratch.append(self._allocate(workspace.likely_bytes))
-        if plan.uses_cublas:
-            self._need_workspace("cuBLAS", self._workspace_bytes, is_main)
-        while scratch:
-            self._free(scratch.pop())
-        if plan.lasting:
-            self._need_workspace(*plan.lasting, is_main)
-
-    def _need_workspace(self, library: str, size: int, is_main: bool) -> None:
-        """One for each thread and stream. On a GPU, backward has a thread of its own."""
-        key = library, None if self._phase == "backward" else is_main, self._stream
-        if key not in self._workspaces and (block := self._allocate(size)):
-            self._workspaces[key] = block
-
     def _enter(self, storage: Storage, is_inferred: bool) -> None:
         """Counts a storage that is new on the device, or has been resized."""
         if storage.counted_bytes != storage.size_bytes:
@@ -432,25 +354,7 @@ class Tracer(Tracker):
             storage.counted_bytes = storage.size_bytes
             at = self.origins.phase(), STREAM.number, True
             requests = [(storage, storage.size_bytes)]
-            self.backlog.append((self._carry_out, (NO_PLAN, requests, at)))
-
-    def _allocate(self, size: int, storage: Storage | None = None) -> Block | None:
-        if not size:
-            return None
-        reserved = self.allocator.reserved
-        block = self.allocator.allocate(size, self._stream)
-        if self.allocator.reserved > reserved and storage is not None and storage.site.line:
-            self.reserved_by[storage.site.line] += self.allocator.reserved - reserved
-        if self.allocator.allocated > self.least_bytes:
-            self.least_bytes = self.allocator.allocated
-        self.ledger.enter(block, block.size, storage)
-        self.ledger.mark_peak(self._phase)
-        return block
-
-    def _free(self, block: Block | None, was_collected: bool = False) -> None:
-        if block is not None:
-            self.ledger.leave(block, was_collected)
-            self.allocator.free(block)
+            self.backlog.append((self.requests.carry_out, (NO_PLAN, requests, at)))
 
 
 def _as_planned(

@@ -105,7 +105,7 @@ def _allocator() -> Allocator:
 
 def _peaks() -> Watermark:
     _allocator()
-    return Tracer.current.users_mark if Tracer.current else Watermark()
+    return Tracer.current.requests.users_mark if Tracer.current else Watermark()
 
 
 def _synchronize(*_: object, **__: object) -> None:

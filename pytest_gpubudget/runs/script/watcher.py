@@ -104,7 +104,7 @@ class Watcher:
             key, tracer = os.fsdecode(name), Tracer.current
             if key.endswith("_ALLOC_CONF") and tracer is not None:
                 tracer.settle()
-                if not tracer.mark.reserved:
+                if not tracer.requests.mark.reserved:
                     tracer.tune(tuning.from_environment({**os.environ, key: os.fsdecode(value)}))
 
         self._stack.enter_context(added(os, "putenv", put_and_tune))

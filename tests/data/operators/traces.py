@@ -86,11 +86,13 @@ class Predicted:
     def recording(self, row):
         tracer = Tracer.current
         tracer.settle()
-        tracer.not_derived.clear()
+        tracer.requests.not_derived.clear()
         self.trace, self.reads_values = [], False
         yield
         tracer.settle()
-        row.update(trace=self.trace[:], named=sorted(tracer.not_derived), values=self.reads_values)
+        row.update(
+            trace=self.trace[:], named=sorted(tracer.requests.not_derived), values=self.reads_values
+        )
 
 
 def reads_values(func, args):
