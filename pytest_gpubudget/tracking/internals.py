@@ -105,6 +105,7 @@ _NAMES = {
 _ATTRIBUTES = {
     "torch:Tensor": "_base _cdata _version",
     "torch:ops.aten.mm.default": "_dispatch_cache _op _op_dk _schema",
+    "torch._C:_functions.CudnnRnnBackward0": "_saved_dropout_state",
     "torch.autograd.graph:Node": "_sequence_nr",
     "torch.distributed:ProcessGroup": "_get_backend",
 }

@@ -76,6 +76,23 @@ def test_a_training_has_torchs_own_peaks_whatever_ran_before(suite, gpu, check):
     assert (leak["where"], leak["bytes_per_step"]) == ("device", 2 * 2**20)
 
 
+def test_each_test_pays_for_the_generators_of_an_rnns_dropout(suite, gpu, check):
+    suite.write("""
+        pytestmark = pytest.mark.gpu_budget
+
+        def test_first():
+            layers = nn.LSTM(64, 64, 2, dropout=0.1).cuda()
+            layers(torch.randn(50, 32, 64).cuda())[0].sum().backward()
+
+        def test_second(): test_first()
+        def test_third(): test_first()
+        def test_none(): mib(2, "cuda")
+    """)
+    allocated, _ = alone(suite, "test_first")
+    found = [test.peak for test in check().tests.values()]
+    assert found == pytest.approx([allocated] * 3 + [2], abs=0.5)
+
+
 def test_tensors_from_before_count_however_they_are_reached(suite, gpu, check):
     table = "TABLE = {k: mib(size, 'cuda') for k, size in zip('abc', (12, 14, 2**-10))}"
     suite.write(table, "helpers.py")

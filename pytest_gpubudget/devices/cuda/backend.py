@@ -9,7 +9,7 @@ from functools import cache
 import psutil
 import torch
 
-from pytest_gpubudget.devices.cuda import card_peaks
+from pytest_gpubudget.devices.cuda import card_peaks, rnn_dropout
 from pytest_gpubudget.devices.cuda.autotuning import Autotuning
 from pytest_gpubudget.devices.cuda.block_watch import BlockWatch
 from pytest_gpubudget.devices.cuda.card_peaks import CardPeaks
@@ -126,6 +126,7 @@ class CudaBackend(CardMemory):
     @contextmanager
     def tracking(self, holdings: Sequence[FixtureTensors]) -> Iterator[None]:
         torch.cuda.init()
+        _generators = rnn_dropout.set_aside(self.device)
         release_memory(self.device)
         earlier = EarlierTensors(self._cards)
         for each in (self, *self.others):

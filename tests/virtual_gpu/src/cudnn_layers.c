@@ -96,8 +96,9 @@ DESCRIPTOR(Dropout, 1)
 IGNORED(cudnnSetDropoutDescriptor)
 IGNORED(cudnnRestoreDropoutDescriptor)
 
-enum status cudnnDropoutGetStatesSize(void *handle, size_t *bytes) {
-    *bytes = MIB;
+/* As on an H100. */
+enum status cudnnDropoutGetStatesSize(struct handle *handle, size_t *bytes) {
+    *bytes = handle->context->card->multiprocessors * 48 * 1024;
     return SUCCESS;
 }
 
