@@ -78,7 +78,7 @@ ROUTINE(BatchNormalizationForwardInference)
 ROUTINE(BatchNormalizationForwardTrainingEx)
 ROUTINE(BatchNormalizationBackwardEx)
 
-/* ---- RNNs. The weights have their true size; the scratch is a guess. ---- */
+/* ---- RNNs. The weights have their true size; the scratch is rough. ---- */
 
 struct rnn {
     enum cell cell;
@@ -167,12 +167,14 @@ enum status cudnnGetRNNWeightParams(void *handle, const struct rnn *rnn, int lay
     return SUCCESS;
 }
 
-/* One layer's gates to work in; for backward, the gates and the state of every layer. */
+/* The largest terms of what an H100 answers for a narrow layer in one direction. */
 enum status cudnnGetRNNTempSpaceSizes(void *handle, const struct rnn *rnn, int mode,
                                       const struct sequences *data, size_t *work, size_t *reserve) {
-    size_t state = data->tokens * rnn->hidden * rnn->directions * cudnn_type_bytes(rnn->type);
-    if (work) *work = gates(rnn) * state;
-    if (reserve) *reserve = mode == INFERENCE ? 0 : rnn->layers * (gates(rnn) + 1) * state;
+    size_t row = data->tokens * rnn->directions * cudnn_type_bytes(rnn->type);
+    size_t weights = bias_offset(rnn, rnn->layers * rnn->directions, 0);
+    size_t width = rnn->inputs + (5 * gates(rnn) + 1) * rnn->hidden;
+    if (work) *work = rnn->layers * rnn->directions * 8 * MIB + weights + row * width;
+    if (reserve) *reserve = mode == INFERENCE ? 0 : rnn->layers * (gates(rnn) + 1) * row * rnn->hidden;
     return SUCCESS;
 }
 
