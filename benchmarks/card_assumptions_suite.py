@@ -1,4 +1,4 @@
-"""What fake=True assumes of other libraries. Run with FAKE=0 on a card, and FAKE=1 anywhere."""
+"""What fake=True assumes of other libraries. Run by card_assumptions.py."""
 
 import os
 
@@ -63,13 +63,20 @@ def test_quantized_optimizer(name):
     train(language_model(), getattr(pytest.importorskip("bitsandbytes").optim, name))
 
 
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    config, folder = transformers.LlamaConfig(**SIZES), tmp_path_factory.mktemp("model")
+    transformers.AutoModelForCausalLM.from_config(config, dtype=BF16).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize("bits", ["4", "4-double", "8"])
-def test_quantized_layers(bits):
+def test_quantized_layers(checkpoint, bits):
     peft = pytest.importorskip("peft")
     options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": BF16}
     options |= {f"load_in_{bits[0]}bit": True, "bnb_4bit_use_double_quant": "double" in bits}
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        os.environ["MODEL"],
+        checkpoint,
         dtype=BF16,
         device_map="cuda",
         quantization_config=transformers.BitsAndBytesConfig(**options),
@@ -95,10 +102,3 @@ def test_lora_of_llama_3_8b(tmp_path):
         ),
         peft_config=peft.LoraConfig(r=16, target_modules="all-linear"),
     ).train()
-
-
-if __name__ == "__main__":
-    config = transformers.LlamaConfig(**SIZES)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=BF16).save_pretrained(
-        os.environ["MODEL"]
-    )

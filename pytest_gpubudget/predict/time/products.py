@@ -24,6 +24,8 @@ _LARGE_TILE, _SPLIT_DEPTH = 128 * 128, 512
 #: From here on, only kernels written for the card reach its tensor cores' rate. Older ones take
 #: this many times as long.
 _HOPPER, _OLDER = (9, 0), 1.4
+#: By an RNN's gates: few threads sum its biases' gradients, and each waits so often for a row.
+_LOADS_FOR_A_BIAS = {1: 0.015, 3: 0.15, 4: 0.04}
 
 
 def product(
@@ -124,7 +126,7 @@ def _recurrence(call: Call) -> Iterator[Kernel]:
     """
     source, given = call.given["input"], call.given
     rows, precision = math.prod(source.shape[:-1]), precision_of(source.dtype, call)
-    steps = len(given["batch_sizes"]) or len(source)
+    steps, sizes = len(given["batch_sizes"]) or len(source), sizes_of(given)
     matrices = [weight for weight in given["weights"] if weight.dim() == 2]
     for_each_layer = len(matrices) // (given["num_layers"] * (1 + given["bidirectional"]))
     for index, weight in enumerate(matrices):
@@ -136,7 +138,9 @@ def _recurrence(call: Call) -> Iterator[Kernel]:
         if index % for_each_layer == 0:
             yield at_once
             continue
-        if (sizes := sizes_of(given)).is_persistent:
+        if "above" in given and index % for_each_layer == 1:
+            yield Kernel("stream", size_bytes, loads=rows * _LOADS_FOR_A_BIAS[sizes.gates])
+        if sizes.is_persistent:
             waves = parts(sizes.batch, call.card.multiprocessors)
             yield Kernel("stream", size_bytes, loads=steps * waves * (1 + weight.numel() / 2**14))
             continue
