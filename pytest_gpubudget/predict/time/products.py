@@ -138,7 +138,9 @@ def _recurrence(call: Call) -> Iterator[Kernel]:
         if index % for_each_layer == 0:
             yield at_once
             continue
-        if "above" in given and index % for_each_layer == 1:
+        if (
+            "above" in given and index == 1
+        ):  # The other layers' run beside it, on their own streams.
             yield Kernel("stream", size_bytes, loads=rows * _LOADS_FOR_A_BIAS[sizes.gates])
         if sizes.is_persistent:
             waves = parts(sizes.batch, call.card.multiprocessors)
