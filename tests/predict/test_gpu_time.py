@@ -244,3 +244,21 @@ def test_a_layer_that_slows_in_every_block_is_named_once(predicting):
     slower = predicting.check(WIDTH=2048)
     assert slower.tests["test_it"].verdicts["gpu_time"] == "fail"
     slower.stdout.re_match_lines([r" +layer +\+[\d.]+ ms +Sequential\.\*\.up$"])
+
+
+def test_calls_that_differ_only_in_an_option_have_times_of_their_own(predicting):
+    predicting.write("""
+        CALLS = {
+            "dtype": (lambda x: x.half(), lambda x: x.double()),
+            "layout": (lambda x: x.t().clone(), lambda x: x.t().contiguous()),
+            "axis": (lambda x: x.sum(1), lambda x: x.sum(0)),
+        }
+
+        @pytest.mark.gpu_budget(gpu="H100", fake=True)
+        @pytest.mark.parametrize("option", CALLS)
+        def test_it(profiler, option):
+            x = torch.empty(8192, 8192, device="cuda")
+            quick, slow = (profiler(lambda: call(x), steps=2).gpu_step_ms for call in CALLS[option])
+            assert quick < slow
+    """)
+    predicting.check().assert_outcomes(passed=3)

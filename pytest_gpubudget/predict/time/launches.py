@@ -32,6 +32,10 @@ _WAITING = {
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "_linalg_check_errors"),
 }
 _WITH_MASKS = {"index", "index_put", "_index_put_impl"}
+#: Their kernels depend on an axis, a dtype or a layout that the shapes do not tell.
+_WITH_OPTIONS = {
+    *("_to_copy", "clone", "sum", "mean", "roll", "_softmax", "_log_softmax", "repeat_interleave"),
+}
 _CUDNN = {"convolution", "convolution_backward", "_rnn", "_rnn_backward"}
 #: Their memory traffic is the least of what they do.
 _SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve", "_cdist", "_ctc")
@@ -182,7 +186,7 @@ class Launches:
 
 def switches_of(operator: Operator) -> Callable[[Any, Any], object] | None:
     """Gives what decides the operator's kernels besides its tensors, if anything does."""
-    if operator.name in products.ATTENTION or operator.name == "repeat_interleave":
+    if operator.name in products.ATTENTION or operator.name in _WITH_OPTIONS:
         return _options
     if operator.name in _CUDNN or operator.flops is not None or "mm" in operator.name:
         return partial(_tf32_for, "conv" if operator.name in _CUDNN else "matmul")
@@ -190,7 +194,8 @@ def switches_of(operator: Operator) -> Callable[[Any, Any], object] | None:
 
 
 def _options(args: Any, kwargs: Any) -> object:
-    return tuple(each for each in (*args, *kwargs.values()) if isinstance(each, int))
+    others = (each for each in (*args, *kwargs.values()) if not isinstance(each, torch.Tensor))
+    return tuple(tuple(each) if type(each) is list else each for each in others)
 
 
 def _tf32_for(kind: str, args: Any, kwargs: Any) -> bool:
