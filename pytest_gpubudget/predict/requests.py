@@ -49,8 +49,8 @@ class Requests:
 
     def start_again(self, counted: list[Storage]) -> None:
         """As if these had never been on the card."""
-        self.free_all(counted)
         for storage in counted:
+            self._free(storage.block)
             storage.block, storage.counted_bytes = None, -1
         self.release_workspaces()
         self.allocator.synchronize()

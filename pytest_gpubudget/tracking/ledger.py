@@ -154,7 +154,7 @@ class Ledger:
         storage.device, storage.counted_bytes = device, -1
         storage.site, storage.category, storage.operator = _UNSEEN, "inputs", ""
         storage.block = storage.dtype = storage.tensor = None
-        storage.is_inferred = storage.is_extended = storage.was_collected = False
+        storage.is_inferred = storage.is_extended = False
         self.storages[key] = storage
         if hasattr(owner, _BUILT):
             self.left_behind.append(owner)

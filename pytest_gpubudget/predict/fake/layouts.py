@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_gpubudget.predict.kernels.cudnn import layout_of
 from pytest_gpubudget.tracking.internals import suggest_memory_format
 from pytest_gpubudget.tracking.operators import by_name
 
@@ -43,21 +44,15 @@ def _laid_out(result: Tensor, layout: torch.memory_format) -> Tensor:
     return torch.empty(result.shape, dtype=result.dtype, device="meta", memory_format=layout)
 
 
-def _convolutions_layout(given: dict[str, Any]) -> torch.memory_format:
-    """Channels are last if they are in the image or in the weight."""
-    layouts = (suggest_memory_format(given[name]) for name in ("input", "weight"))
-    return next((a for a in layouts if a != torch.contiguous_format), torch.contiguous_format)
-
-
 @_corrects("convolution", "_convolution")
 def _convolution(func: Any, given: dict[str, Any]) -> Tensor:
-    return _laid_out(func(*given.values()), _convolutions_layout(given))
+    return _laid_out(func(*given.values()), layout_of(given))
 
 
 @_corrects("convolution_backward")
 def _convolution_backward(func: Any, given: dict[str, Any]) -> Any:
     *images, bias = func(*given.values())
-    layout = _convolutions_layout(given)
+    layout = layout_of(given)
     return *(None if image is None else _laid_out(image, layout) for image in images), bias
 
 

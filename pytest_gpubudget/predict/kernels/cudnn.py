@@ -14,7 +14,8 @@ from torch import Tensor
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.tracking import internals
 
-_VECTOR_BYTES = 16
+#: Tensor cores take channels in multiples of this many bytes.
+VECTOR_BYTES = 16
 
 
 class Workspace(NamedTuple):
@@ -22,18 +23,23 @@ class Workspace(NamedTuple):
     most_bytes: int = 0
 
 
-def workspace(given: dict[str, Any], results: Sequence[Any], card: Card) -> Workspace:
+def workspace(
+    given: dict[str, Any], results: Sequence[Any], card: Card, is_last: bool
+) -> Workspace:
     """Each of the three passes has an image on either side, and the weight."""
-    source, weight, groups = given["input"], given["weight"], given["groups"]
-    is_depthwise = groups > 1 and weight.shape[1] == 1
-    if is_depthwise or not internals.get_cudnn_enabled() or not _has_tensor_cores(weight, card):
+    source, weight = given["input"], given["weight"]
+    if (
+        is_depthwise(given)
+        or not internals.get_cudnn_enabled()
+        or not _has_tensor_cores(weight, card)
+    ):
         return Workspace()
     output = given.get("grad_output", results[0])
-    is_last, grain = has_channels_last(given), _VECTOR_BYTES // weight.element_size()
+    grain, copies_all = VECTOR_BYTES // weight.element_size(), not is_last or has_odd_groups(given)
     copies = sum(
         _padded_bytes(tensor, grain)
         for tensor in (source, weight, output)
-        if not is_last or tensor.shape[1] % grain or has_odd_groups(given)
+        if copies_all or tensor.shape[1] % grain
     )
     # In float32, other kernels are about as fast, unless TF32 has several times the rate.
     speeds, is_narrow = card.speeds, weight.element_size() == 2
@@ -42,6 +48,10 @@ def workspace(given: dict[str, Any], results: Sequence[Any], card: Card) -> Work
     # A model's first layer has kernels of its own, for the channels of an image.
     is_first = source.shape[1] <= 3 and not (is_narrow and "grad_output" in given)
     return Workspace(copies * (is_worth_it and not is_first and not is_a_product(given)), copies)
+
+
+def is_depthwise(given: dict[str, Any]) -> bool:
+    return bool(given["groups"] > 1 and given["weight"].shape[1] == 1)
 
 
 def is_a_product(given: dict[str, Any]) -> bool:
@@ -55,10 +65,20 @@ def has_odd_groups(given: dict[str, Any]) -> bool:
     return bool(given["groups"] > 1 and width < 64 and width.bit_count() > 1)
 
 
+def layout_of(given: dict[str, Any]) -> torch.memory_format:
+    """A convolution has channels last if its input or its weight has."""
+    layouts = (internals.suggest_memory_format(given[name]) for name in ("input", "weight"))
+    return next((a for a in layouts if a != torch.contiguous_format), torch.contiguous_format)
+
+
 def has_channels_last(given: dict[str, Any]) -> bool:
-    """If either of a convolution's input and weight has, both are brought into that layout."""
-    layouts = {internals.suggest_memory_format(given[name]) for name in ("input", "weight")}
-    return layouts != {torch.contiguous_format}
+    return layout_of(given) != torch.contiguous_format
+
+
+def misplaced(given: dict[str, Any], is_last: bool) -> list[Tensor]:
+    """The images that torch first copies into the convolution's layout."""
+    images = (given[name] for name in ("input", "grad_output") if name in given)
+    return [i for i in images if not (i.movedim(1, -1) if is_last else i).is_contiguous()]
 
 
 def allows_tf32(kind: str) -> bool:
@@ -80,4 +100,4 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def _padded_bytes(tensor: Tensor, grain: int) -> int:
     count, channels, *rest = tensor.shape
-    return count * math.ceil(channels / grain) * math.prod(rest) * _VECTOR_BYTES
+    return count * math.ceil(channels / grain) * math.prod(rest) * VECTOR_BYTES

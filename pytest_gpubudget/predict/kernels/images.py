@@ -1,7 +1,7 @@
 """Convolutions, pooling, upsampling and padding: the copies that bring images into a layout."""
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, workspace
+from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, misplaced, workspace
 from pytest_gpubudget.predict.kernels.plan import (
     Given,
     Plan,
@@ -19,10 +19,9 @@ CONVOLUTIONS = "cuDNN convolution workspaces"
 @rule("convolution", "_convolution", "convolution_backward")
 def _convolution(given: Given, results: Results, card: Card) -> Plan:
     """cuDNN takes channels first or last."""
-    images = [given[name] for name in ("input", "grad_output") if name in given]
     is_last = has_channels_last(given)
-    others = [size(i) for i in images if not (i.movedim(1, -1) if is_last else i).is_contiguous()]
-    needed = workspace(given, results, card)
+    others = list(map(size, misplaced(given, is_last)))
+    needed = workspace(given, results, card, is_last)
     return Plan(before=others, cudnn_workspace=needed, not_derived=CONVOLUTIONS)
 
 

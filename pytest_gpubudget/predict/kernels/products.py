@@ -21,6 +21,7 @@ from pytest_gpubudget.tracking.internals import RELEASE
 #: These releases keep a workspace for cuBLASLt. Later ones lend it cuBLAS's.
 _LT_WORKSPACE = ("cuBLASLt", 2**20) if (2, 9) <= RELEASE < (2, 13) else None
 _NO_COPIES = Plan(uses_cublas=True)
+_WITH_A_BIAS = Plan(uses_cublas=True, lasting=_LT_WORKSPACE)
 
 
 @rule("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
@@ -32,14 +33,22 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
     if "beta" not in given:
         operands.insert(0, given["self"])
     copied = [size(matrix) for matrix in operands if not suits_cublas(matrix)]
-    adds_a_bias = "mat1" in given and given["self"].dim() == 1 and min(given["mat2"].shape) > 1
-    lasting = _LT_WORKSPACE if adds_a_bias else None
+    lasting = (
+        _LT_WORKSPACE if "mat1" in given and _is_a_bias(given["self"], given["mat2"]) else None
+    )
     return Plan(after=copied, uses_cublas=results[0].numel() > 0, lasting=lasting)
 
 
+def _is_a_bias(term: Tensor, right: Tensor) -> bool:
+    """A product that adds one goes to cuBLASLt."""
+    return term.dim() == 1 and min(right.shape) > 1
+
+
 def _usual_product(args: Any, result: Tensor) -> Plan | None:
-    is_usual = suits_cublas(args[-1]) and suits_cublas(args[-2]) and result.numel()
-    return _NO_COPIES if is_usual and not (_LT_WORKSPACE and len(args) > 2) else None
+    if not (suits_cublas(args[-1]) and suits_cublas(args[-2]) and result.numel()):
+        return None
+    needs_lt = _LT_WORKSPACE and len(args) > 2 and _is_a_bias(args[0], args[2])
+    return _WITH_A_BIAS if needs_lt else _NO_COPIES
 
 
 SHORTCUTS.update(dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm"), _usual_product))

@@ -26,7 +26,7 @@ from pytest_gpubudget.predict.kernels.plan import (
 )
 
 #: The elements that one thread block of a foreach kernel takes.
-_CHUNK = 65536
+CHUNK = 65536
 
 
 def staging(source: Tensor, dims: Any, total_bytes: int, card: Card) -> Sequence[int]:
@@ -118,7 +118,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype | None) -> list[int]:
 
 def _chunks(given: Given) -> int:
     tensors = given["self"]
-    return len(tensors) * max(parts(tensor.numel(), _CHUNK) for tensor in tensors)
+    return len(tensors) * max(parts(tensor.numel(), CHUNK) for tensor in tensors)
 
 
 @rule("_foreach_norm")

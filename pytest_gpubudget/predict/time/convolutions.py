@@ -6,7 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, has_odd_groups, is_a_product
+from pytest_gpubudget.predict.kernels.cudnn import (
+    VECTOR_BYTES,
+    has_channels_last,
+    has_odd_groups,
+    is_a_product,
+    is_depthwise,
+    misplaced,
+)
 from pytest_gpubudget.predict.kernels.plan import parts, round_up
 from pytest_gpubudget.predict.time.kernel import (
     ACROSS,
@@ -20,8 +27,6 @@ from pytest_gpubudget.predict.time.kernel import (
 )
 from pytest_gpubudget.predict.time.products import product
 
-#: Tensor cores take channels in multiples of this many bytes.
-_VECTOR_BYTES = 16
 #: Winograd's algorithm for 3 × 3 filters needs this many times fewer products.
 _WINOGRAD = 2.25
 #: Each tap of a filter loads the image from the cache again, in pieces of at least so many bytes.
@@ -32,7 +37,7 @@ _PIECE_BYTES, _CACHED_BYTES = 64, 18
 @rule("convolution")
 def _forward(call: Call) -> Iterator[Kernel]:
     result = call.outputs[0]
-    yield from _laying_out(call, call.given["input"])
+    yield from _laying_out(call)
     yield from _one_pass(call, result, "output")
     if call.given["bias"] is not None and not _is_torchs_own(call):
         yield Kernel("strided", 2 * touched(result), elements=result.numel())
@@ -41,7 +46,7 @@ def _forward(call: Call) -> Iterator[Kernel]:
 @rule("convolution_backward")
 def _backward(call: Call) -> Iterator[Kernel]:
     above, (of_input, of_weight, of_bias) = call.given["grad_output"], call.given["output_mask"]
-    yield from _laying_out(call, above, call.given["input"])
+    yield from _laying_out(call)
     if of_input:
         yield from _one_pass(call, above, "input")
     if of_weight:
@@ -50,21 +55,16 @@ def _backward(call: Call) -> Iterator[Kernel]:
         yield from summing(above, [0, *range(2, above.dim())], (), call.card)
 
 
-def _laying_out(call: Call, *images: Tensor) -> Iterator[Kernel]:
+def _laying_out(call: Call) -> Iterator[Kernel]:
     is_last = has_channels_last(call.given)
-    for image in images:
-        if not (image.movedim(1, -1) if is_last else image).is_contiguous():
-            yield copy_of(image, fastest=1 - image.dim() if is_last else -1)
-
-
-def _is_depthwise(call: Call) -> bool:
-    return bool(call.given["groups"] > 1 and call.given["weight"].shape[1] == 1)
+    for image in misplaced(call.given, is_last):
+        yield copy_of(image, fastest=1 - image.dim() if is_last else -1)
 
 
 def _is_torchs_own(call: Call) -> bool:
     """cuDNN gets a depthwise convolution only with channels last, or in float16."""
     is_taken = has_channels_last(call.given) or call.given["weight"].dtype is torch.float16
-    return _is_depthwise(call) and not is_taken
+    return is_depthwise(call.given) and not is_taken
 
 
 def _depthwise(call: Call, output: Tensor, writes: str, size_bytes: int) -> Kernel:
@@ -91,7 +91,7 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     """Each pass is a product in which two of input, weight and output give the third."""
     source, weight, groups = (call.given[name] for name in ("input", "weight", "groups"))
     size_bytes = source.nbytes + weight.nbytes + output.nbytes
-    if _is_depthwise(call):
+    if is_depthwise(call.given):
         yield _depthwise(call, output, writes, size_bytes)
         return
     taps, precision = math.prod(weight.shape[2:]), precision_of(weight.dtype, call)
@@ -99,7 +99,7 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     positions = narrow.numel() // max(1, narrow.shape[1])
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
     if precision in ("half", "tf32"):
-        grain = _VECTOR_BYTES // weight.element_size()
+        grain = VECTOR_BYTES // weight.element_size()
         outputs, inputs = round_up(outputs, grain), round_up(inputs, grain)
         # Forward, a pointwise filter is a product in any layout.
         if not has_channels_last(call.given) and (

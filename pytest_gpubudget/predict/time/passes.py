@@ -9,11 +9,11 @@ from torch import Tensor
 
 from pytest_gpubudget.predict.kernels.cudnn import is_channels_last
 from pytest_gpubudget.predict.kernels.plan import parts
+from pytest_gpubudget.predict.kernels.reducing import CHUNK
 from pytest_gpubudget.predict.time.kernel import (
     RULES,
     Call,
     Kernel,
-    Kind,
     Rule,
     gathering,
     one_pass,
@@ -22,8 +22,8 @@ from pytest_gpubudget.predict.time.kernel import (
     touched,
 )
 
-#: How many tensors the arguments of one foreach kernel hold, how many chunks, and their elements.
-_LISTED, _CHUNKS, _CHUNK = 144, 320, 65536
+#: How many tensors the arguments of one foreach kernel hold, and how many chunks.
+_LISTED, _CHUNKS = 144, 320
 #: So few blocks leave the card partly idle at the end of each kernel, and get this share of it.
 _FILLED = 0.9
 #: The elements that a block of threads in a norm could take at once.
@@ -46,10 +46,10 @@ def listed(call: Call) -> Iterator[Kernel]:
         written = [*first, *call.given["exp_avgs"], *call.given["exp_avg_sqs"]]
     read = {id(tensor): tensor for tensor in call.inputs}.values()
     sizes = [tensor.numel() for tensor in first]
-    chunks = sum(parts(size, _CHUNK) for size in sizes)
+    chunks = sum(parts(size, CHUNK) for size in sizes)
     kernels = max(parts(len(call.inputs), _LISTED), parts(chunks, _CHUNKS))
     size_bytes = sum(tensor.nbytes for tensor in (*read, *written)) / kernels / _FILLED
-    loads = min(max(sizes, default=0), _CHUNK) / _BLOCK / 2
+    loads = min(max(sizes, default=0), CHUNK) / _BLOCK / 2
     yield Kernel("stream", size_bytes, loads=loads, repeats=kernels)
 
 
@@ -132,13 +132,13 @@ def _sorting(call: Call) -> Iterator[Kernel]:
     yield Kernel("rows", 2 * keys.numel() * (width + 8), repeats=width)
 
 
-def _reading(kind: Kind, times: int = 1, needs_rows: bool = False) -> Rule:
+def _reading(times: int = 1, needs_rows: bool = False) -> Rule:
     """For an operator that reads its inputs so many times, in as many kernels."""
 
     def kernels(call: Call) -> Iterator[Kernel]:
         yield from gathering(*call.inputs) if needs_rows else ()
-        yield from [Kernel(kind, touched(*call.inputs))] * (times - 1)
-        yield Kernel(kind, touched(*call.inputs, *call.outputs))
+        yield from [Kernel("rows", touched(*call.inputs))] * (times - 1)
+        yield Kernel("rows", touched(*call.inputs, *call.outputs))
 
     return kernels
 
@@ -148,11 +148,11 @@ def _sum(call: Call) -> Iterator[Kernel]:
     return summing(call.inputs[0], call.given.get("dim"), call.outputs, call.card)
 
 
-rule("var", "std")(_reading("rows"))
-rule("amax", "amin", "argmax", "argmin", "var_mean", "std_mean", "any", "all")(_reading("rows"))
-rule("cumsum", "cumprod", "mv", "addmv", "dot")(_reading("rows"))
-rule("topk", "kthvalue")(_reading("rows", times=4))
-rule("_log_softmax_backward_data")(_reading("rows", needs_rows=True))
+rule("var", "std")(_reading())
+rule("amax", "amin", "argmax", "argmin", "var_mean", "std_mean", "any", "all")(_reading())
+rule("cumsum", "cumprod", "mv", "addmv", "dot")(_reading())
+rule("topk", "kthvalue")(_reading(times=4))
+rule("_log_softmax_backward_data")(_reading(needs_rows=True))
 
 
 @rule("_softmax", "_log_softmax")
