@@ -24,9 +24,9 @@ def cases():
 def test_step(profiler, monkeypatch, request, file, row):
     add, begin_step, steps = GpuSteps.add, GpuSteps.begin_step, [[]]
 
-    def adding(self, launch, *where):
-        steps[-1].append((launch.label, launch.kernels))
-        add(self, launch, *where)
+    def adding(self, placed):
+        steps[-1] += [(launch.label, launch.kernels) for launch, *_ in placed]
+        add(self, placed)
 
     monkeypatch.setattr(GpuSteps, "add", adding)
     monkeypatch.setattr(GpuSteps, "begin_step", lambda self: (begin_step(self), steps.append([])))

@@ -17,7 +17,7 @@ from pytest_gpubudget.tracking.ledger import Storage, Use
 from pytest_gpubudget.tracking.operators import Operator, works_in_place
 from pytest_gpubudget.tracking.reach import FixtureTensors
 from pytest_gpubudget.tracking.storages import Buffer
-from pytest_gpubudget.tracking.tracker import Tracker
+from pytest_gpubudget.tracking.tracker import Ran, Tracker
 
 __tracebackhide__ = True
 
@@ -43,14 +43,14 @@ class _BytesTracker(Tracker):
 
     def run(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
-    ) -> tuple[Any, list[Use]]:
+    ) -> Ran:
         self.settle()
         self.count(inputs)  # One that was made out of sight counts from its first use.
         began = clock.now()
         result = operator.kernel(*args, **kwargs)
         if self._kind == "cuda" and not is_capturing(self._device):
             torch.cuda.synchronize(self._device)
-        self.kernel_s = clock.now() - began
+        seconds = clock.now() - began
         self.count(outputs := self.ledger.look_at((result,)))
         self.settle()
         if operator.may_work_in_place and works_in_place(operator) and inputs:
@@ -58,7 +58,7 @@ class _BytesTracker(Tracker):
             self._undecided = inputs[0][1] if is_counted else None
         if self._undecided is None:
             self.ledger.mark_peak()
-        return result, outputs
+        return result, outputs, seconds, None, None
 
     def count(self, uses: Iterable[tuple[object, Storage]]) -> None:
         for _, storage in uses:

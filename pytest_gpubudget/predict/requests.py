@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from typing import Any
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict import tuning
@@ -58,6 +59,11 @@ class Requests:
         self.allocator.reset(self.users_mark)
         self.reset_peaks()
         self.not_derived.clear()
+
+    def work_off(self, records: list[tuple[Any, ...]]) -> None:
+        """Each is one of the three methods below, and its arguments."""
+        for record in records:
+            record[0](self, *record[1:])
 
     def carry_out(self, plan: Plan, new: list[Request], at: At) -> None:
         """Those of one operator."""

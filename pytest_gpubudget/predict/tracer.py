@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn.parameter import Parameter, is_lazy
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict import fake, kernels, tuning
+from pytest_gpubudget.predict import calls, fake, kernels, tuning
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.composites.recipes import Composites
 from pytest_gpubudget.predict.device.redirector import CALL
@@ -22,12 +22,18 @@ from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.kernels.plan import NO_PLAN
 from pytest_gpubudget.predict.requests import Request, Requests
 from pytest_gpubudget.predict.time.launcher import Launcher
-from pytest_gpubudget.predict.time.launches import switches_of
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.ledger import Line, Storage, Use
-from pytest_gpubudget.tracking.operators import PLAIN, Operator, by_name, tensors_in, works_in_place
-from pytest_gpubudget.tracking.tracker import Tracker
+from pytest_gpubudget.tracking.operators import (
+    PLAIN,
+    Known,
+    Operator,
+    by_name,
+    tensors_in,
+    works_in_place,
+)
+from pytest_gpubudget.tracking.tracker import Ran, Tracker
 
 __tracebackhide__ = True
 
@@ -44,7 +50,7 @@ _LAYERS = {
     *("_embedding_bag_forward_only", "_rnn", "native_layer_norm", "native_batch_norm"),
 }
 _TORCHS_OWN = ("torch.nested.", "torch._subclasses.")
-_UNUSUAL = "sparse, nested and subclass tensors"
+_UNUSUAL = kernels.Plan(not_derived="sparse, nested and subclass tensors")
 
 
 class _Stream(threading.local):
@@ -69,9 +75,11 @@ class Tracer(Tracker):
         self.card = card
         self.composites = Composites(card, self.would_run_there)
         self.launcher = Launcher(card, self)
-        self.on_launch, self._traffic = self.launcher.account, self.launcher.traffic
+        self.add_launch, self._traffic = self.launcher.add, self.launcher.traffic
         self._traffic.is_on_a_side_stream = lambda: STREAM.number != 0
         self.requests = Requests(card, self.ledger)
+        self._request = self.backlog.queue(self.requests.work_off)
+        self._calls = calls.Calls()
         self.allocator = self.requests.allocator
         #: The first lines at which a model that was never moved, and a host tensor, were counted.
         self.unmoved_model: str | None = None
@@ -94,8 +102,11 @@ class Tracer(Tracker):
         operator = Operator(func)
         operator.parts = self.composites.parts_of(func) or operator.parts
         operator.kernel, operator.rule = widening(func, operator.kernel), kernels.rule_for(func)
-        operator.shortcut = kernels.SHORTCUTS.get(func.name()) if operator.label else None
-        operator.pricing, operator.switches = self.launcher.pricing(operator), switches_of(operator)
+        operator.pricing, operator.switch = (
+            self.launcher.pricing(operator),
+            calls.switch_of(operator),
+        )
+        operator.reads_options = calls.takes_options(operator)
         return operator
 
     def looks_inside(self, types: Sequence[type]) -> bool:
@@ -202,8 +213,8 @@ class Tracer(Tracker):
         if (undecided := self._undecided) is not None:
             self._undecided = None
             at = self.origins.phase(), STREAM.number, True
-            self.backlog.append((self.requests.decide, (*undecided, undecided[1]() is None, at)))
-        self.backlog.append((self.requests.free_all, (self.ledger.take_freed(),)))
+            self._request((Requests.decide, *undecided, undecided[1]() is None, at))
+        self._request((Requests.free_all, self.ledger.take_freed()))
 
     def release_workspaces(self) -> None:
         self.backlog.catch_up()
@@ -211,11 +222,12 @@ class Tracer(Tracker):
 
     def run(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
-    ) -> tuple[Any, list[Use]]:
-        if self.ledger.freed or self._undecided:
+    ) -> Ran:
+        ledger = self.ledger
+        if ledger.freed or self._undecided:
             self._note_deaths()
         if kwargs:
-            inputs = inputs + self.ledger.look_at(kwargs.values())
+            inputs = inputs + ledger.look_at(kwargs.values())
         # As a rule, the code has put all of them on the card.
         on_device = is_given = bool(inputs) and self._has_own_weights and not self.assumes_the_model
         for _, storage in inputs:
@@ -226,51 +238,59 @@ class Tracer(Tracker):
             with self._lock:
                 on_device, is_given = self._place_inputs(operator, args, inputs)
         if operator.is_view:
-            return operator.kernel(*args, **kwargs), inputs
+            return operator.kernel(*args, **kwargs), inputs, 0.0, None, None
         began = clock.now()
         result = operator.kernel(*args, **kwargs)
-        self.kernel_s = clock.now() - began
+        seconds = clock.now() - began
         results = (
             result if type(result) is not Tensor and isinstance(result, tuple | list) else (result,)
         )
-        known = self.ledger.seen
-        outputs = self.ledger.look_at(results)
+        seen = ledger.seen
+        outputs = ledger.look_at(results)
         new = []
         for _, storage in outputs:
             if storage.device != "cpu":
                 self.other_devices.update(filter(None, [storage.device]))
-                continue
-            # An input that is returned, and is not on the device, stays on the host.
-            is_new = storage.counted_bytes < 0 and storage.number > known
-            if on_device and (is_new or 0 <= storage.counted_bytes != storage.size_bytes):
-                storage.is_inferred = not is_given if is_new else storage.is_inferred
+            elif on_device and storage.counted_bytes != storage.size_bytes:
+                if storage.counted_bytes < 0:
+                    if storage.number <= seen:
+                        continue  # An input that is returned from the host stays there.
+                    storage.is_inferred = not is_given
                 storage.counted_bytes = storage.size_bytes
                 new.append((storage, storage.size_bytes))
-        if on_device:
-            plan = NO_PLAN
-            if is_unusual := self.ledger.has_seen_unusual and _has_unusual(
-                (*args, *kwargs.values())
-            ):
-                plan = kernels.Plan(not_derived=_UNUSUAL)
-            elif operator.rule is not None:
-                plan = (operator.shortcut and operator.shortcut(args, result)) or operator.rule(
-                    by_name(operator.func, args, kwargs), results, self.card
-                )
-                new = _as_planned(plan, new, results, outputs) if plan.sizes else new
+        price = operator.pricing
+        if not on_device:
+            known, price = Known(), price and self.launcher.crossing
+        else:
+            plan = None
+            if ledger.has_seen_unusual and _has_unusual((*args, *kwargs.values(), *results)):
+                known, price = Known(), price and self.launcher.launches.of_unusual
+                plan = _UNUSUAL if _has_unusual((*args, *kwargs.values())) else None
+            elif ledger.has_seen_unusual and any(is_lazy(tensor) for tensor, _ in inputs):
+                known = Known()  # It has no shape yet.
+            else:
+                known = self._calls.find(operator, args, kwargs, inputs, outputs)
+            plan = plan or known.plan or self._plan(operator, args, kwargs, results, known)
+            if plan.sizes:
+                new = _as_planned(plan, new, results, outputs)
             if operator.may_work_in_place and works_in_place(operator):
                 new = self._leave_undecided(new, inputs)
-            at = phase, STREAM.number, STREAM.is_main
-            self.backlog.append((self.requests.carry_out, (plan, new, at)))
-        if operator.pricing is not None and self.work.readers:
-            if self._traffic.in_flight:
-                self._traffic.need(inputs)
-            if not on_device:
-                price = self.launcher.crossing
-            else:
-                is_unusual = is_unusual or (self.ledger.has_seen_unusual and _has_unusual(results))
-                price = self.launcher.launches.of_unusual if is_unusual else operator.pricing
-            self.launched = price(operator, args, kwargs, result, inputs, outputs)
-        return result, outputs
+            self._request((Requests.carry_out, plan, new, (phase, STREAM.number, STREAM.is_main)))
+        if price is None or not self.work.readers:
+            return result, outputs, seconds, known, None
+        if self._traffic.in_flight:
+            self._traffic.need(inputs)
+        launch = price(operator, args, kwargs, result, inputs, outputs, known)
+        return result, outputs, seconds, known, launch
+
+    def _plan(
+        self, operator: Operator, args: Any, kwargs: Any, results: Any, known: Known
+    ) -> kernels.Plan:
+        rule = operator.rule
+        plan = rule(by_name(operator.func, args, kwargs), results, self.card) if rule else NO_PLAN
+        if rule is None or rule in kernels.STEADY:
+            known.plan = plan
+        return plan
 
     def _leave_undecided(self, new: list[Request], inputs: list[Use]) -> list[Request]:
         """The result takes the block of the first input, if that is gone by the next operator."""
@@ -354,7 +374,7 @@ class Tracer(Tracker):
             storage.counted_bytes = storage.size_bytes
             at = self.origins.phase(), STREAM.number, True
             requests = [(storage, storage.size_bytes)]
-            self.backlog.append((self.requests.carry_out, (NO_PLAN, requests, at)))
+            self._request((Requests.carry_out, NO_PLAN, requests, at))
 
 
 def _as_planned(

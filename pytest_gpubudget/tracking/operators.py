@@ -25,7 +25,15 @@ _NO_TRAFFIC = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empt
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "take"}
 # How many of these there are depends on the mode.
 _UNCOUNTED = {"detach", "lift_fresh", "alias"}
-_METHODS = {"aten::t": Tensor.t, "aten::detach": Tensor.detach}
+#: The commonest operators, which Python's own bindings reach sooner.
+_METHODS: dict[str, Callable[..., Any]] = {
+    "aten::t": Tensor.t,
+    "aten::detach": Tensor.detach,
+    "aten::mm": Tensor.mm,
+    "aten::addmm": Tensor.addmm,
+    "aten::relu": Tensor.relu,
+    "aten::sum.dim_IntList": Tensor.sum,
+}
 #: What derivatives do in place: all of them, or those whose name starts so.
 _IN_PLACE = {"add", "index_add", "index_put", "scatter", "scatter_add"}
 _IN_PLACE_ONLY_IN = {
@@ -66,9 +74,21 @@ class Operator:
         if type(func) is internals.OpOverload:  # The same, by a shorter way.
             self.kernel = _METHODS.get(func.name()) or internals.op_of(func)
         self.rule: Any = None
-        self.shortcut: Any = None
         self.pricing: Any = None
-        self.switches: Any = None
+        #: What tells two of its calls apart, besides their tensors.
+        self.reads_options = False
+        self.switch: Any = None
+
+
+class Known:
+    """What has been worked out for one call, and holds for each equal one."""
+
+    __slots__ = ("amounts", "launch", "plan")
+
+    def __init__(self) -> None:
+        self.amounts: tuple[int, int, int] | None = None
+        self.launch: Any = None
+        self.plan: Any = None
 
 
 def derivative() -> str | None:

@@ -63,8 +63,10 @@ class Origins:
         """Where an operator was called, what for, in which phase, and backward's line."""
         records = False
         for tensor, storage in inputs:
-            if storage.dtype is None or type(tensor) is Parameter:
+            if storage.dtype is None:
                 self._describe(tensor, storage)
+            elif type(tensor) is Parameter:
+                storage.category = "parameters"
         if torch.is_grad_enabled():  # In backward, it is a checkpoint that records a graph.
             for tensor, _ in inputs:
                 records = records or tensor.requires_grad

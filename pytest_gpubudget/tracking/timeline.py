@@ -34,6 +34,8 @@ _PYTHON, _WAITING = "(Python)", "(waiting)"
 _Account = tuple[Phase, str | None, Line | None, str | None]
 #: Between two operators: its start, its seconds, those spent waiting, and where it was seen.
 Gap = tuple[float, float, float, Sequence[CallSite]]
+#: An operator after its gap, with its seconds, its site, what it made, and the running phase.
+Timed = tuple[Gap, Operator, float, CallSite, Category, str]
 
 
 class Timeline:
@@ -44,6 +46,7 @@ class Timeline:
         self.readers: list[StepTimes] = []
         self.is_sampling = False
         self._origins, self._backlog = origins, backlog
+        self.add = backlog.queue(self._add_operators)
         self._thread = threading.get_ident()
         self._phase: Phase = "data"
         self._site = CallSite()
@@ -71,34 +74,27 @@ class Timeline:
         busy_s = clock.cpu_time() - self._cpu_since
         return since, seconds, min(seconds, max(0.0, seconds - busy_s)), self._seen[:]
 
-    def add_operator(
-        self,
-        gap: Gap,
-        operator: Operator,
-        seconds: float,
-        site: CallSite,
-        category: Category,
-        running: str,
-    ) -> None:
-        before, self._site = self._phase, site
-        if running != "forward":
-            phase: Phase = "backward" if running == "backward" else "optimizer"
-        elif category == "activations":
-            phase = "forward"
-        elif category == "inputs" and before != "forward":
-            phase = "data"
-        else:
-            phase = "optimizer" if before == "backward" else before  # Such as clipping.
-        if operator.syncs and running != "optimizer":
-            phase = "synchronisation"
-        else:
-            self._phase = phase
-        for reader in self.readers:
-            reader.step[phase, site.module, site.line, operator.label] += seconds
-            if before == phase == reader.phases[-1][0] and not self.is_sampling:  # As a rule.
-                reader.step[phase, site.module, site.line, _PYTHON] += gap[1]
+    def _add_operators(self, timed: list[Timed]) -> None:
+        for gap, operator, seconds, site, category, running in timed:
+            before, self._site = self._phase, site
+            if running != "forward":
+                phase: Phase = "backward" if running == "backward" else "optimizer"
+            elif category == "activations":
+                phase = "forward"
+            elif category == "inputs" and before != "forward":
+                phase = "data"
             else:
-                self._add_gap(reader, gap, phase if phase in _OUTSIDE else before, phase)
+                phase = "optimizer" if before == "backward" else before  # Such as clipping.
+            if operator.syncs and running != "optimizer":
+                phase = "synchronisation"
+            else:
+                self._phase = phase
+            for reader in self.readers:
+                reader.step[phase, site.module, site.line, operator.label] += seconds
+                if before == phase == reader.phases[-1][0] and not self.is_sampling:  # As a rule.
+                    reader.step[phase, site.module, site.line, _PYTHON] += gap[1]
+                else:
+                    self._add_gap(reader, gap, phase if phase in _OUTSIDE else before, phase)
 
     def close_gap(self) -> None:
         gap = self.gap()

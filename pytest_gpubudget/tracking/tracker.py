@@ -22,16 +22,20 @@ from pytest_gpubudget.tracking.internals import (
 )
 from pytest_gpubudget.tracking.ledger import Ledger, Line, Use
 from pytest_gpubudget.tracking.modes import pushed
-from pytest_gpubudget.tracking.operators import PLAIN, Operator, are_ordinary
+from pytest_gpubudget.tracking.operators import PLAIN, Known, Operator, are_ordinary
 from pytest_gpubudget.tracking.origins import Origins
 from pytest_gpubudget.tracking.timeline import Timeline
-from pytest_gpubudget.tracking.work import WorkCounter
+from pytest_gpubudget.tracking.work import WorkCounter, amounts_of
 
 __tracebackhide__ = True
 
 _GOT_A_NUMBER = re.compile(r"of type 'Tensor' for .* found type '(bool|int|float)'")
 _JUST_TENSOR = (torch.Tensor,)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+#: An operator's result and its tensors, the seconds of its kernel, what is known of such calls,
+#: and what it has launched on a predicted GPU.
+Ran = tuple[Any, list[Use], float, Known | None, Any]
 
 
 class _Mode(TorchDispatchMode):
@@ -85,11 +89,7 @@ class Tracker(ABC):
         self.work = WorkCounter(compiled.COMPILES_UNDER_MODE)
         self.timeline = Timeline(self.origins, self.backlog)
         self.operator_count = 0
-        #: Of the latest operator, without what following it took.
-        self.kernel_s = 0.0
-        #: What it has launched on a predicted GPU, for `on_launch`.
-        self.launched: Any = None
-        self.on_launch: Callable[..., None] = lambda *_: None
+        self.add_launch: Callable[[Any], None] = lambda _: None
         self.other_devices: set[str] = set()
         self.before_allocating: Callable[[], None] | None = None
         self.on_left_behind: Callable[[], None] = self.ledger.left_behind.clear
@@ -104,8 +104,8 @@ class Tracker(ABC):
     @abstractmethod
     def run(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
-    ) -> tuple[Any, list[Use]]:
-        """Runs one operator and accounts for its memory. Gives the result, and its tensors."""
+    ) -> Ran:
+        """Runs one operator and accounts for its memory."""
 
     def run_view(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Half of all operators are views, which allocate nothing."""
@@ -161,7 +161,7 @@ class Tracker(ABC):
                 if operator.label is None:
                     self.origins.see_detached(args)
                 elif self.work.readers:
-                    self.work.count(operator, args, result, self.origins.line_behind_backward())
+                    self.work.count(operator, self.origins.line_behind_backward())
         if self.ledger.left_behind:
             self.on_left_behind()
         return result
@@ -173,22 +173,23 @@ class Tracker(ABC):
         inputs, phase = self.ledger.look_at(args), self.origins.phase()
         # If the operator has a node, that has been made by now. Its kernel may make others.
         number = get_sequence_nr() - 1
-        result, outputs = self.run(operator, args, kwargs, inputs, phase)
+        result, outputs, seconds, known, launch = self.run(operator, args, kwargs, inputs, phase)
         site, category, phase, line = self.origins.see(
             operator.name, inputs, outputs, phase, number
         )
         if operator.label is not None and self.work.readers:
-            plain = None if self.ledger.has_seen_unusual else inputs + outputs
-            line = line or (None if operator.syncs else site.line)
-            self.work.count(operator, args, result, line, plain)
-        if (launch := self.launched) is not None:
-            self.launched = None
-            backlog.append((self.on_launch, (launch, line or site.line, site.module, phase)))
-        if len(backlog) >= backlog.limit:
+            if known is None or (amounts := known.amounts) is None:
+                plain = None if self.ledger.has_seen_unusual else inputs + outputs
+                amounts = amounts_of(operator, args, result, plain)
+                if known is not None:
+                    known.amounts = amounts
+            self.work.count(operator, line or (None if operator.syncs else site.line), amounts)
+        if launch is not None:
+            self.add_launch((launch, line or site.line, site.module, phase))
+        backlog.operators += 1
+        if backlog.operators > backlog.limit:
             backlog.catch_up()
         if gap is not None:
-            backlog.append(
-                (timeline.add_operator, (gap, operator, self.kernel_s, site, category, phase))
-            )
+            timeline.add((gap, operator, seconds, site, category, phase))
             timeline.resume()
         return result

@@ -36,6 +36,8 @@ _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 
 #: By operator and line: the counters, in the order of COUNTERS.
 Totals = dict[tuple[str, Line | None], list[int]]
+#: Those of one call, after the first.
+Amounts = tuple[int, int, int]
 
 
 class WorkCounter:
@@ -49,36 +51,38 @@ class WorkCounter:
         #: The measurements that still want steps counted.
         self.readers: list[StepCounts] = []
 
-    def count(
-        self,
-        operator: Operator,
-        args: Any,
-        result: Any,
-        line: Line | None,
-        plain: list[Use] | None = None,
-    ) -> None:
-        """Without `line`, it goes to the user's innermost. `plain` is all its tensors, if known."""
-        frame: FrameType | None = None if line else sys._getframe(2)
-        while frame is not None and AUTHORS[file := frame.f_code.co_filename] != "user":
-            if operator.syncs and file.startswith(_OPTIMIZERS):
-                return  # An optimizer reads its step count, which stays on the host.
-            frame = frame.f_back
-        totals = self.totals[operator.label or "", (file, frame.f_lineno) if frame else line]
+    def count(self, operator: Operator, line: Line | None, amounts: Amounts | None = None) -> None:
+        """Without `line`, it goes to the user's innermost."""
+        if line is None:
+            frame: FrameType | None = sys._getframe(2)
+            while frame is not None and AUTHORS[file := frame.f_code.co_filename] != "user":
+                if operator.syncs and file.startswith(_OPTIMIZERS):
+                    return  # An optimizer reads its step count, which stays on the host.
+                frame = frame.f_back
+            line = frame and (file, frame.f_lineno)
+        totals = self.totals[operator.label or "", line]
         totals[0] += 1
-        if operator.is_view:
-            return
-        if operator.reads_from == 0 and plain is not None:
-            for tensor, _ in plain:
-                totals[2] += tensor.nbytes
-        elif operator.reads_from is not None:
-            totals[2] += _size((*args[operator.reads_from :], result))
-        if operator.flops is not None:
-            try:  # noqa: SIM105 (suppress takes longer than the rest)
-                totals[1] += operator.flops(args, result)
-            except Exception:  # Ragged and other unusual tensors have no plain shape.
-                pass
-        if operator.may_sync:
-            totals[3] += operator.syncs or _syncs_with_these(operator, args, result)
+        if amounts is not None:
+            totals[1] += amounts[0]
+            totals[2] += amounts[1]
+            totals[3] += amounts[2]
+
+
+def amounts_of(operator: Operator, args: Any, result: Any, plain: list[Use] | None) -> Amounts:
+    """`plain` is all of the call's tensors, if none of them is unusual."""
+    flops = size_bytes = 0
+    if operator.reads_from == 0 and plain is not None:
+        for tensor, _ in plain:
+            size_bytes += tensor.nbytes
+    elif operator.reads_from is not None:
+        size_bytes = _size((*args[operator.reads_from :], result))
+    if operator.flops is not None:
+        try:  # noqa: SIM105 (suppress takes longer than the rest)
+            flops = operator.flops(args, result)
+        except Exception:  # Ragged and other unusual tensors have no plain shape.
+            pass
+    syncs = operator.may_sync and (operator.syncs or _syncs_with_these(operator, args, result))
+    return flops, size_bytes, syncs
 
 
 def _syncs_with_these(operator: Operator, args: Any, result: Any) -> bool:

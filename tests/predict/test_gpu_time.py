@@ -252,6 +252,8 @@ def test_calls_that_differ_only_in_an_option_have_times_of_their_own(predicting)
             "dtype": (lambda x: x.half(), lambda x: x.double()),
             "layout": (lambda x: x.t().clone(), lambda x: x.t().contiguous()),
             "axis": (lambda x: x.sum(1), lambda x: x.sum(0)),
+            "norm": (lambda x: x.norm(dim=1), lambda x: x.norm(dim=0)),
+            "made": (lambda x: torch.zeros_like(x, dtype=torch.half), torch.zeros_like),
         }
 
         @pytest.mark.gpu_budget(gpu="H100", fake=True)
@@ -261,4 +263,4 @@ def test_calls_that_differ_only_in_an_option_have_times_of_their_own(predicting)
             quick, slow = (profiler(lambda: call(x), steps=2).gpu_step_ms for call in CALLS[option])
             assert quick < slow
     """)
-    predicting.check().assert_outcomes(passed=3)
+    predicting.check().assert_outcomes(passed=5)

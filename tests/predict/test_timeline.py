@@ -20,7 +20,7 @@ def timed(calls):
     for number, (host_s, busy_s, waits) in enumerate(calls):
         launch = Launch(f"kernel{number}", host_s, {"memory": busy_s})
         launch.waits = waits
-        steps.add(launch, (__file__, number + 1), None, "forward")
+        steps.add([(launch, (__file__, number + 1), None, "forward")])
     steps.end_step()
     return steps.time()
 

@@ -19,9 +19,9 @@ from pytest_gpubudget.predict.kernels import (  # noqa: F401
     sorting,
 )
 from pytest_gpubudget.predict.kernels.checked import CHECKED
-from pytest_gpubudget.predict.kernels.plan import RULES, SHORTCUTS, Plan, Rule
+from pytest_gpubudget.predict.kernels.plan import RULES, STEADY, Plan, Rule
 
-__all__ = ["COLLECTIVES", "COMPILED", "SHORTCUTS", "Plan", "Rule", "rule_for"]
+__all__ = ["COLLECTIVES", "COMPILED", "STEADY", "Plan", "Rule", "rule_for"]
 
 COLLECTIVES = "NCCL's buffers and streams"
 COMPILED = "torch.compile graphs"

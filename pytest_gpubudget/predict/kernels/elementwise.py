@@ -4,11 +4,21 @@ import torch
 from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.kernels.plan import Given, Plan, Results, copying, rule, size, wide
+from pytest_gpubudget.predict.kernels.plan import (
+    Given,
+    Plan,
+    Results,
+    copying,
+    rule,
+    size,
+    steady,
+    wide,
+)
 from pytest_gpubudget.predict.kernels.reducing import staging
 
 
 @rule("native_dropout")
+@steady
 def _dropout(given: Given, results: Results, card: Card) -> Plan:
     return Plan(last_result_first=True)
 
@@ -34,6 +44,7 @@ def _normal(given: Given, results: Results, card: Card) -> Plan:
 
 
 @rule("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "huber_loss")
+@steady
 def _loss(given: Given, results: Results, card: Card) -> Plan:
     """The scalar is written over the element-wise losses, and so keeps their buffer."""
     if not given["reduction"]:

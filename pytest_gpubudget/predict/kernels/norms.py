@@ -15,6 +15,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     parts,
     rule,
     size,
+    steady,
     wide,
 )
 from pytest_gpubudget.predict.kernels.reducing import staging
@@ -23,6 +24,7 @@ from pytest_gpubudget.tracking.internals import RELEASE
 
 
 @rule("native_layer_norm", "_fused_rms_norm")
+@steady
 def _norm(given: Given, results: Results, card: Card) -> Plan:
     source = given["input"]
     statistics = {n: results[n].numel() * wide(source) for n in range(1, len(results))}
@@ -30,6 +32,7 @@ def _norm(given: Given, results: Results, card: Card) -> Plan:
 
 
 @rule("native_layer_norm_backward", "_fused_rms_norm_backward")
+@steady
 def _norm_backward(given: Given, results: Results, card: Card) -> Plan:
     """Of very many short rows, the weights' gradients are summed in blocks first."""
     source, width = given["input"], math.prod(given["normalized_shape"])
@@ -44,6 +47,7 @@ def _norm_backward(given: Given, results: Results, card: Card) -> Plan:
 
 
 @rule("native_group_norm")
+@steady
 def _group_norm(given: Given, results: Results, card: Card) -> Plan:
     """The weights and the statistics are folded into a factor and a term for each channel."""
     source = given["input"]
@@ -55,6 +59,7 @@ def _group_norm(given: Given, results: Results, card: Card) -> Plan:
 
 
 @rule("native_group_norm_backward")
+@steady
 def _group_norm_backward(given: Given, results: Results, card: Card) -> Plan:
     source = given["input"]
     channels, groups = (given["N"] * given[name] * wide(source) for name in ("C", "group"))

@@ -38,10 +38,13 @@ Rule = Callable[[Given, Results, Card], Plan]
 #: By the operator's name, which stands for its in-place form too; or by name and overload.
 RULES: dict[str, Rule] = {}
 
+#: The rules that read nothing but shapes, strides, dtypes and options, whose plans are remembered.
+STEADY: set[Rule] = set()
 
-#: By an operator's full name: gives the plan of its usual call from its positional arguments and
-#: its result, or else None. It spares the commonest operators their rule.
-SHORTCUTS: dict[str, Callable[[Any, Any], Plan | None]] = {}
+
+def steady(function: Rule) -> Rule:
+    STEADY.add(function)
+    return function
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -54,7 +57,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 def copying(*arguments: str) -> Rule:
     """For a kernel that needs these arguments contiguous."""
-    return lambda given, *_: Plan(after=copies(*(given[name] for name in arguments)))
+    return steady(lambda given, *_: Plan(after=copies(*(given[name] for name in arguments))))
 
 
 def size(tensor: Tensor) -> int:

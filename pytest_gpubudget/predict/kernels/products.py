@@ -1,18 +1,16 @@
 """Matrix products, distances, and recurrent cells."""
 
-from typing import Any
-
 from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels.plan import (
-    SHORTCUTS,
     Given,
     Plan,
     Results,
     copies,
     rule,
     size,
+    steady,
     wide,
 )
 from pytest_gpubudget.predict.kernels.reducing import staging
@@ -20,12 +18,11 @@ from pytest_gpubudget.tracking.internals import RELEASE
 
 #: These releases keep a workspace for cuBLASLt. Later ones lend it cuBLAS's.
 _LT_WORKSPACE = ("cuBLASLt", 2**20) if (2, 9) <= RELEASE < (2, 13) else None
-_NO_COPIES = Plan(uses_cublas=True)
-_WITH_A_BIAS = Plan(uses_cublas=True, lasting=_LT_WORKSPACE)
 
 
 @rule("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 @rule("vdot", "_int_mm", "_scaled_mm")
+@steady
 def _product(given: Given, results: Results, card: Card) -> Plan:
     """cuBLAS takes a matrix that is row-major or column-major. Any other is copied."""
     names = ("mat1", "mat2", "batch1", "batch2", "mat")
@@ -42,16 +39,6 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
 def _is_a_bias(term: Tensor, right: Tensor) -> bool:
     """A product that adds one goes to cuBLASLt."""
     return term.dim() == 1 and min(right.shape) > 1
-
-
-def _usual_product(args: Any, result: Tensor) -> Plan | None:
-    if not (suits_cublas(args[-1]) and suits_cublas(args[-2]) and result.numel()):
-        return None
-    needs_lt = _LT_WORKSPACE and len(args) > 2 and _is_a_bias(args[0], args[2])
-    return _WITH_A_BIAS if needs_lt else _NO_COPIES
-
-
-SHORTCUTS.update(dict.fromkeys(("aten::mm", "aten::addmm", "aten::bmm"), _usual_product))
 
 
 def suits_cublas(matrix: Tensor) -> bool:

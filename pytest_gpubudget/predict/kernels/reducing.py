@@ -11,8 +11,6 @@ from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels import cub, reduction_buffer
 from pytest_gpubudget.predict.kernels.derivatives import differing
 from pytest_gpubudget.predict.kernels.plan import (
-    NO_PLAN,
-    SHORTCUTS,
     Given,
     Plan,
     Results,
@@ -22,6 +20,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     parts,
     rule,
     size,
+    steady,
     wide,
 )
 
@@ -36,6 +35,7 @@ def staging(source: Tensor, dims: Any, total_bytes: int, card: Card) -> Sequence
 
 
 def _reduction(total_bytes: Callable[[Tensor], int]) -> Rule:
+    @steady
     def plan(given: Given, results: Results, card: Card) -> Plan:
         if "other" in given:
             return Plan()
@@ -52,14 +52,6 @@ def _reduction(total_bytes: Callable[[Tensor], int]) -> Rule:
 rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm")(_reduction(wide))
 rule("max", "min", "amax", "amin")(_reduction(Tensor.element_size))
 rule("argmax", "argmin", "var", "std", "var_mean", "std_mean")(_reduction(lambda _: 16))
-
-
-def _small_sum(args: Any, result: Tensor) -> Plan | None:
-    is_small = args[0].numel() < reduction_buffer.MOST_PER_THREAD and args[0].dtype is result.dtype
-    return NO_PLAN if is_small else None
-
-
-SHORTCUTS["aten::sum.dim_IntList"] = _small_sum
 
 
 @rule("any", "all")
@@ -137,11 +129,13 @@ def _foreach_max(given: Given, results: Results, card: Card) -> Plan:
 
 
 @rule("_softmax", "_log_softmax")
+@steady
 def _softmax(given: Given, results: Results, card: Card) -> Plan:
     return Plan(after=copies(given["self"]))
 
 
 @rule("_softmax_backward_data")
+@steady
 def _softmax_backward(given: Given, results: Results, card: Card) -> Plan:
     """It multiplies the gradient by the output before its kernel runs."""
     return Plan(after=[size(given["output"]), *copies(given["grad_output"])])

@@ -7,9 +7,8 @@ import torch
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.time.launches import Launch, Launches
-from pytest_gpubudget.predict.time.timeline import GpuSteps
+from pytest_gpubudget.predict.time.timeline import GpuSteps, Placed
 from pytest_gpubudget.predict.time.traffic import Traffic
-from pytest_gpubudget.tracking.ledger import Line, Use
 from pytest_gpubudget.tracking.operators import Operator, are_ordinary, by_name, tensors_in
 from pytest_gpubudget.tracking.tracker import Tracker
 
@@ -32,6 +31,7 @@ class Launcher:
         self._readers: list[GpuSteps] = []
         self._work, self._origins, self._backlog = tracker.work, tracker.origins, tracker.backlog
         self._ledger = tracker.ledger
+        self.add = tracker.backlog.queue(self._account)
         self.traffic = Traffic(self.launches, self._ledger, self._arrive)
 
     def steps(self) -> GpuSteps:
@@ -50,7 +50,7 @@ class Launcher:
         return self._indexing if operator.name in _INDEXING else self.launches.of_operator
 
     def _copy(
-        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: list[Use]
+        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
     ) -> Launch | None:
         (_, source), (target, storage) = uses[0][-1], uses[1][0]
         if (is_there := source.counted_bytes >= 0) == (storage.counted_bytes >= 0):
@@ -60,7 +60,7 @@ class Launcher:
         return self.launches.of_transfer(label, target.nbytes, waits) if target.numel() else None
 
     def crossing(
-        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: list[Use]
+        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
     ) -> Launch | None:
         """The launch of a call whose result is on the host."""
         is_copied = operator.name in _COPIES and uses[0] and uses[1] and are_ordinary(args)
@@ -69,7 +69,7 @@ class Launcher:
         return None
 
     def _indexing(
-        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: list[Use]
+        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
     ) -> Launch:
         for index, storage in self._ledger.look_at(tensors_in(args[1])):
             if storage.counted_bytes < 0:
@@ -77,9 +77,7 @@ class Launcher:
         return self.launches.of_operator(operator, args, kwargs, result, *uses)
 
     def _arrive(self, collective: Launch) -> None:
-        self._backlog.append((self._wait_for, (collective,)))
-
-    def _wait_for(self, collective: Launch) -> None:
+        self._backlog.catch_up()
         for reader in self._readers:
             reader.wait_for(collective)
 
@@ -102,13 +100,16 @@ class Launcher:
         if self._work.readers:
             site = self._origins.site_of(sys._getframe(1))
             line = site.line or self._origins.line_behind_backward()
-            self._backlog.append((self.account, (launch, line, site.module, self._origins.phase())))
+            self.add((launch, line, site.module, self._origins.phase()))
 
-    def account(self, launch: Launch, line: Line | None, layer: str | None, phase: str) -> None:
+    def _account(self, placed: list[Placed]) -> None:
         for reader in self._readers:
-            reader.add(launch, line, layer, phase)
-        for counter, amount in launch.counts.items():
-            self._work.by_line[counter, line] += amount
+            reader.add(placed)
+        by_line = self._work.by_line
+        for launch, line, _, _ in placed:
+            if launch.counts:
+                for counter, amount in launch.counts.items():
+                    by_line[counter, line] += amount
 
 
 def _doubtful(what: str) -> Launch:

@@ -1,8 +1,7 @@
-"""What one call costs the host and the card, worked out once for each operator and its shapes."""
+"""What one call costs the host and the card, from its operator and its shapes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,11 +14,10 @@ from pytest_gpubudget.predict.time import convolutions, passes, products, roofli
 from pytest_gpubudget.predict.time.kernel import RULES, Call, Kernel
 from pytest_gpubudget.predict.time.roofline import Constants
 from pytest_gpubudget.tracking.ledger import Use
-from pytest_gpubudget.tracking.operators import Operator, by_name
+from pytest_gpubudget.tracking.operators import Known, Operator, by_name
 
 #: Goes up in each release whose rules predict another time, or other counters, for any code.
 VERSION = 2
-_REMEMBERED = 4096
 #: Assumed, as no published step shows them. The host's time for each tensor in a list; from the
 #: card's last kernel until a waiting host goes on; and to free a segment and request it again.
 _LISTED_S, _WAKING_S, _SEGMENT_S = 0.5e-6, 10e-6, 200e-6
@@ -32,10 +30,6 @@ _WAITING = {
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "_linalg_check_errors"),
 }
 _WITH_MASKS = {"index", "index_put", "_index_put_impl"}
-#: Their kernels depend on an axis, a dtype or a layout that the shapes do not tell.
-_WITH_OPTIONS = {
-    *("_to_copy", "clone", "sum", "mean", "roll", "_softmax", "_log_softmax", "repeat_interleave"),
-}
 _CUDNN = {"convolution", "convolution_backward", "_rnn", "_rnn_backward"}
 #: Their memory traffic is the least of what they do.
 _SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve", "_cdist", "_ctc")
@@ -82,7 +76,6 @@ class Launches:
         self.card, self.constants = card, constants
         host_us = card.speeds.launch_us if card.speeds else None
         self.launch_s = (host_us or constants.launch_us) / 1e6
-        self._known: dict[Any, Launch] = {}
 
     def seconds(self, kernel: Kernel) -> float:
         speeds = self.card.speeds
@@ -96,23 +89,18 @@ class Launches:
         result: Any,
         inputs: list[Use],
         outputs: list[Use],
+        known: Known,
     ) -> Launch:
-        parts: list[Any] = [operator, operator.switches and operator.switches(args, kwargs)]
-        for tensor, _ in inputs:
-            parts += tensor.shape, tensor.stride(), tensor.dtype
-        for tensor, _ in outputs:
-            parts.append(tensor.shape)
-        if (launch := self._known.get(key := tuple(parts))) is None:
-            if len(self._known) >= _REMEMBERED:
-                self._known.clear()
+        launch: Launch | None = known.launch
+        if launch is None:
             call = Call(
                 by_name(operator.func, args, kwargs),
                 [tensor for tensor, _ in inputs],
                 [tensor for tensor, _ in outputs],
                 self.card,
-                allows_tf32("conv" if operator.name in _CUDNN else "matmul"),
+                allows_tf32(tf32_switch(operator) or "matmul"),
             )
-            launch = self._known[key] = self.of_call(operator, call)
+            launch = known.launch = self.of_call(operator, call)
             if operator.flops is not None and "tensor_cores" not in launch.reasons:
                 launch.counts["plain_flops"] = operator.flops(args, result)
         return launch
@@ -143,10 +131,12 @@ class Launches:
         return launch
 
     def of_unusual(
-        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: list[Use]
+        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
     ) -> Launch:
         """Their shapes do not tell what is computed, so it is one pass over their storages."""
-        kernel = Kernel("stream", sum(storage.size_bytes for each in uses for _, storage in each))
+        kernel = Kernel(
+            "stream", sum(storage.size_bytes for each in uses[:2] for _, storage in each)
+        )
         launch = self.of_kernels(operator.label or operator.name, [kernel])
         launch.not_derived = _UNUSUAL
         return launch
@@ -184,22 +174,11 @@ class Launches:
         return launch
 
 
-def switches_of(operator: Operator) -> Callable[[Any, Any], object] | None:
-    """Gives what decides the operator's kernels besides its tensors, if anything does."""
-    if operator.name in products.ATTENTION or operator.name in _WITH_OPTIONS:
-        return _options
-    if operator.name in _CUDNN or operator.flops is not None or "mm" in operator.name:
-        return partial(_tf32_for, "conv" if operator.name in _CUDNN else "matmul")
-    return None
-
-
-def _options(args: Any, kwargs: Any) -> object:
-    others = (each for each in (*args, *kwargs.values()) if not isinstance(each, torch.Tensor))
-    return tuple(tuple(each) if type(each) is list else each for each in others)
-
-
-def _tf32_for(kind: str, args: Any, kwargs: Any) -> bool:
-    return allows_tf32(kind)
+def tf32_switch(operator: Operator) -> str | None:
+    """Which of torch's two settings for TensorFloat-32 the operator obeys."""
+    if operator.name in _CUDNN:
+        return "conv"
+    return "matmul" if operator.flops is not None or "mm" in operator.name else None
 
 
 def _is_derived(operator: Operator, name: str) -> bool:

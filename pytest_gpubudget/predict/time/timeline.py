@@ -27,7 +27,7 @@ _BLOCK = re.compile(r"(?<=\.)\d+(?=\.)")
 
 K = TypeVar("K", bound=Hashable)
 #: A launch with its line, its layer and its phase.
-_Key = tuple[Launch, Line | None, str | None, str]
+Placed = tuple[Launch, Line | None, str | None, str]
 
 
 class _Totals(defaultdict[K, list[float]]):
@@ -64,7 +64,7 @@ class GpuSteps:
 
     def _forget(self) -> None:
         #: The calls of each launch, and the idle time that is due to them.
-        self._accounts: dict[_Key, list[float]] = {}
+        self._accounts: dict[Placed, list[float]] = {}
         self._lines: _Totals[Line] = _Totals()
         self._reasons: defaultdict[Line | None, _Totals[Reason]] = defaultdict(_Totals)
         self._layers: _Totals[str] = _Totals()
@@ -87,7 +87,7 @@ class GpuSteps:
         #: When the card last began to use a result. FSDP gathers the next layer from then on.
         self._needed_s = 0.0
         self._drawing: list[drawing.Launched] | None = None
-        self._in_step: dict[_Key, list[float]] = {}
+        self._in_step: dict[Placed, list[float]] = {}
 
     def begin_step(self) -> None:
         if len(self._steps) < MAX_STEPS and self not in self._readers:
@@ -95,35 +95,39 @@ class GpuSteps:
             self._drawing = [] if len(self._steps) < 2 else None
             self._readers.append(self)
 
-    def add(self, launch: Launch, line: Line | None, layer: str | None, phase: str) -> None:
-        if (account := self._in_step.get(key := (launch, line, layer, phase))) is None:
-            account = self._in_step[key] = [0, 0.0]
-        account[0] += 1
-        if self._reducing is not None and phase != "backward":
-            self.wait_for(self._reducing)
-            self._reducing = None
-        began_s = self._host_s
-        self._launching_s += launch.host_s
-        self._host_s = host_s = began_s + launch.host_s
-        if (idle_s := host_s - self._card_s) > 0:
-            self._card_s = host_s
-            if self._lost_s:  # Without that wait, the card would have had work in hand.
-                owed_s = min(idle_s, self._lost_s)
-                self._lost_s, idle_s = self._lost_s - owed_s, idle_s - owed_s
-                self._wait[1] += owed_s
-            account[1] += idle_s
-        self._card_s += launch.busy_s
-        self._busy_s += launch.busy_s
-        if launch.link_s:
-            ready_s = max(host_s, self._needed_s) if launch.is_prefetched else self._card_s
-            self._link_s = max(self._link_s, ready_s) + launch.link_s
-            self._sending, self._arrivals[launch] = account, (self._link_s, account)
-            self._reducing = launch if phase == "backward" else None
-        elif launch.waits:
-            self._lost_s, self._wait, self._host_s = self._card_s - host_s, account, self._card_s
-        if self._drawing is not None and len(self._drawing) < _MOST_DRAWN:
-            ends = self._host_s, self._card_s, self._link_s
-            self._drawing.append((launch, layer, phase, began_s, *ends))
+    def add(self, placed: Iterable[Placed]) -> None:
+        in_step, drawn = self._in_step, self._drawing
+        if drawn is not None and len(drawn) >= _MOST_DRAWN:
+            drawn = None
+        for key in placed:
+            launch, _, layer, phase = key
+            if (account := in_step.get(key)) is None:
+                account = in_step[key] = [0, 0.0]
+            account[0] += 1
+            if self._reducing is not None and phase != "backward":
+                self.wait_for(self._reducing)
+                self._reducing = None
+            began_s, card_s = self._host_s, self._card_s
+            self._launching_s += launch.host_s
+            self._host_s = host_s = began_s + launch.host_s
+            if (idle_s := host_s - card_s) > 0:
+                card_s = host_s
+                if self._lost_s:  # Without that wait, the card would have had work in hand.
+                    owed_s = min(idle_s, self._lost_s)
+                    self._lost_s, idle_s = self._lost_s - owed_s, idle_s - owed_s
+                    self._wait[1] += owed_s
+                account[1] += idle_s
+            self._card_s = card_s = card_s + launch.busy_s
+            self._busy_s += launch.busy_s
+            if launch.link_s:
+                ready_s = max(host_s, self._needed_s) if launch.is_prefetched else card_s
+                self._link_s = max(self._link_s, ready_s) + launch.link_s
+                self._sending, self._arrivals[launch] = account, (self._link_s, account)
+                self._reducing = launch if phase == "backward" else None
+            elif launch.waits:
+                self._lost_s, self._wait, self._host_s = card_s - host_s, account, card_s
+            if drawn is not None:
+                drawn.append((launch, layer, phase, began_s, self._host_s, card_s, self._link_s))
 
     def wait_for(self, collective: Launch) -> None:
         """The card's next kernel needs its result."""

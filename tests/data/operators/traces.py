@@ -63,7 +63,7 @@ class Predicted:
             free(allocator, block)
 
         def running(tracer, operator, args, *rest):
-            result, outputs = run(tracer, operator, args, *rest)
+            result, *facts = run(tracer, operator, args, *rest)
             tracer.backlog.catch_up()
             func = operator.func
             with torch._C.DisableTorchFunction():
@@ -72,7 +72,7 @@ class Predicted:
                     self.reads_values |= reads_values(func, args)
                     if not getattr(func, "is_view", False):
                         self.trace.append(func.name().partition(".")[0].rpartition("::")[2])
-            return result, outputs
+            return result, *facts
 
         with (
             patched(Allocator, "allocate", allocating),
