@@ -25,8 +25,8 @@ from pytest_gpubudget.tracking.reach import FixtureTensors
 #: Prediction over real peak, less one, on the published peaks whose operators are all derived.
 #: benchmarks/prediction.py fails if one of them falls outside.
 ERROR_RANGE = (-0.001, 0.001)
-#: Goes up in each release that predicts another peak for any code.
-RULES = 4
+#: Goes up in each release that predicts another peak, or other counters, for any code.
+RULES = 5
 _UNMOVED = "a model that was never moved to the GPU is budgeted as if it were there"
 _MIXED = "a host tensor met one on the GPU, and is counted there; a real GPU may refuse that"
 

@@ -1,14 +1,11 @@
 """Knowing a call again, so that its memory, time and work are worked out once."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 
-from pytest_gpubudget.predict.kernels.cudnn import allows_tf32
-from pytest_gpubudget.predict.time.launches import tf32_switch
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Known, Operator
@@ -41,12 +38,6 @@ class Calls:
                 self._known.clear()
             known = self._known[key] = Known()
         return known
-
-
-def switch_of(operator: Operator) -> Callable[[], object] | None:
-    """Reads the setting of torch's that decides the operator's kernels, if one does."""
-    kind = tf32_switch(operator)
-    return partial(allows_tf32, kind) if kind else None
 
 
 def takes_options(operator: Operator) -> bool:

@@ -22,6 +22,7 @@ from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.kernels.plan import NO_PLAN
 from pytest_gpubudget.predict.requests import Request, Requests
 from pytest_gpubudget.predict.time.launcher import Launcher
+from pytest_gpubudget.predict.time.launches import switch_of
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.ledger import Line, Storage, Use
@@ -104,7 +105,7 @@ class Tracer(Tracker):
         operator.kernel, operator.rule = widening(func, operator.kernel), kernels.rule_for(func)
         operator.pricing, operator.switch = (
             self.launcher.pricing(operator),
-            calls.switch_of(operator),
+            switch_of(operator),
         )
         operator.reads_options = calls.takes_options(operator)
         return operator

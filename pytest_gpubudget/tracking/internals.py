@@ -99,6 +99,8 @@ _NAMES = {
     "torch.utils._python_dispatch": """TorchDispatchMode _get_current_dispatch_mode
         is_traceable_wrapper_subclass""",
     "torch.utils._pytree": "tree_leaves tree_map_only",
+    "torch.utils.data._utils.pin_memory:": "pin_memory",
+    "torch.utils.data.dataloader:": "_BaseDataLoaderIter",
     "torch.utils.data:DataLoader": "_get_iterator",
 }
 #: Attributes of objects, by one that has them. `internals.schema_of(func)` is `func._schema`.

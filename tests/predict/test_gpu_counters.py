@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 #: A statement, and what it adds to a step. `x` is 1 KiB on the device, and `host` its twin.
+#: `large` is 1 MiB on the host, as is the batch of a `loader`, which may pin it.
 STATEMENTS = {
     "x.sum()": {},
     "x.sum().item()": {"gpu_syncs": 1},
@@ -11,6 +12,13 @@ STATEMENTS = {
     "x.cpu()": {"gpu_syncs": 1, "bus_bytes": 1024},
     "host.cuda()": {"gpu_syncs": 1, "bus_bytes": 1024},
     "host.cuda(non_blocking=True)": {"bus_bytes": 1024},
+    "large.cuda(non_blocking=True)": {"gpu_syncs": 1, "bus_bytes": 2**20},
+    "large.pin_memory().cuda(non_blocking=True)": {"bus_bytes": 2**20},
+    "torch.ones(2**18, pin_memory=True)[:2**17].cuda(non_blocking=True)": {"bus_bytes": 2**19},
+    "next(iter(loader(True)))[0].cuda(non_blocking=True)": {"bus_bytes": 2**20},
+    "next(iter(loader(False)))[0].cuda(non_blocking=True)": {"gpu_syncs": 1, "bus_bytes": 2**20},
+    "mib(1, 'cuda').to('cpu', non_blocking=True)": {"bus_bytes": 2**20},
+    "large.copy_(torch.ones(2**18, device='cuda'), True)": {"gpu_syncs": 1, "bus_bytes": 2**20},
     "x.nonzero()": {"gpu_syncs": 1},
     "x[x > 0]": {"gpu_syncs": 1},
     "x.masked_fill(x > 0, 1)": {},
@@ -43,6 +51,9 @@ def test_each_is_counted_at_its_line(predicting, fake):
         @pytest.mark.gpu_budget(fake={fake}, rerun=False)
         def test_it(profiler):
             x, host = torch.ones(256, device="cuda"), torch.ones(256)
+            large = torch.ones(2**18)
+            data = torch.utils.data.TensorDataset(large[None])
+            loader = lambda pins: torch.utils.data.DataLoader(data, pin_memory=pins)
             image = torch.ones(8, 8, 3, 3, device="cuda").half()
             last = image.contiguous(memory_format=torch.channels_last)
 {body}""")
@@ -53,6 +64,19 @@ def test_each_is_counted_at_its_line(predicting, fake):
     assert medians == {statement: STATEMENTS[statement] for statement in statements}
     for statement in statements:
         assert all(statement in each["lines"][0]["source"] for each in found[statement].values())
+
+
+@pytest.mark.parametrize("fake", [False, True])
+def test_printing_a_result_waits_for_it(predicting, fake):
+    predicting.write(f"""
+        @pytest.mark.gpu_budget(fake={fake})
+        @pytest.mark.parametrize("show", ["{{:.3f}}".format, repr, torch.Tensor.tolist])
+        def test_it(profiler, show):
+            model, x = nn.Linear(2048, 2048).cuda(), torch.ones(2048, 2048, device="cuda")[:1]
+            profiler(lambda: [show(model(x).sum()), None][1], steps=2)
+    """)
+    tests = predicting.check().tests.values()
+    assert ["gpu_syncs" in counters(test.measurements[0]) for test in tests] == [True] * 3
 
 
 def test_the_loss_that_the_plugin_reads_is_no_sync_of_the_test(predicting):

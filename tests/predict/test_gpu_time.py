@@ -264,3 +264,26 @@ def test_calls_that_differ_only_in_an_option_have_times_of_their_own(predicting)
             assert quick < slow
     """)
     predicting.check().assert_outcomes(passed=5)
+
+
+@pytest.mark.parametrize(
+    ("switch", "call"),
+    [
+        ("setattr(torch.backends.cudnn, 'enabled', not slow)", "torch.conv2d(image, weight)"),
+        ("torch.use_deterministic_algorithms(slow)", "rows.scatter_add_(0, index, rows.clone())"),
+        ("None", "rows.half() @ rows.half().new_empty(1024, 4096 + slow)"),
+    ],
+)
+def test_a_setting_or_an_odd_size_that_takes_a_slower_kernel_costs_time(predicting, switch, call):
+    predicting.write(f"""
+        @pytest.mark.gpu_budget(gpu="A100", fake=True)
+        def test_it(profiler):
+            image, weight = (torch.ones(64, 64, n, n, device="cuda") for n in (56, 3))
+            rows = torch.ones(4096, 1024, device="cuda")
+            index, times = rows.long(), []
+            for slow in (True, False):
+                {switch}
+                times.append(profiler(lambda: {call}, steps=2).gpu_time.busy_s.median)
+            assert times[0] > 1.5 * times[1]
+    """)
+    predicting.check().assert_outcomes(passed=1)

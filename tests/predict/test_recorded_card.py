@@ -56,6 +56,23 @@ def test_each_operator_with_a_share_of_the_time_is_priced_near_its_kernels():
     assert len(ratios) > 30 and ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.3)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "least_us"),
+    [("_align", 1000), ("fmha_cutlass", 20), ("indexing_backward", 0)],
+    ids=["unaligned products", "attention in float32", "sorted indices"],
+)
+def test_each_call_of_a_rare_kernel_is_priced_near_it(kernel, least_us):
+    ratios, launches = [], Launches(H100)
+    for step in steps("h100-studied", "image", "language").values():
+        for recorded in step["operators"]:
+            names = [name for name, *_ in recorded["kernels"] if "simt" not in name]
+            real_us = sum(us for *_, us in recorded["kernels"])
+            is_rare = any(kernel in name for name in names) and "conv" not in recorded["name"]
+            if is_rare and real_us > least_us:
+                ratios.append(launches.of_call(*replayed(recorded)).busy_s * 1e6 / real_us)
+    assert ratios == pytest.approx([1] * max(4, len(ratios)), abs=0.25)
+
+
 def test_the_scratch_of_cudnns_attention_is_the_cards():
     found = []
     for step in steps("h100-unseen", "image", "language").values():

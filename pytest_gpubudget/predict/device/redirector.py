@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pytest_gpubudget.model.errors import NeedsRealGpu
 from pytest_gpubudget.predict import host
-from pytest_gpubudget.predict.device import presence
+from pytest_gpubudget.predict.device import pinning, presence
 from pytest_gpubudget.predict.device.residence import Residence, memory_of
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.tracking import frames, internals
@@ -105,7 +105,7 @@ class Redirector:
         if device is None and internals.len_torch_function_stack():
             device = _default_device() if func in device_constructors() else None
         if kwargs.get("pin_memory"):
-            kwargs = kwargs | {"pin_memory": False}
+            return pinning.marked(self.call(func, args, kwargs | {"pin_memory": False}))
         if device is None or (where := meaning(device)) is None:
             return self._run(None, func, args, kwargs)
         kwargs = kwargs | {"device": _STANDING_FOR[where]}
@@ -246,7 +246,10 @@ class Redirector:
         return self._run(None, func, args, kwargs)
 
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args[0].clone()
+        return pinning.pin(args[0])
+
+    def _is_pinned(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return pinning.holds(args[0])
 
     def _module_to(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`Module.to` would lose the device's identity here."""
@@ -319,6 +322,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.multi_head_attention_forward: Redirector._attend,
     **dict.fromkeys((Tensor.tolist, Tensor.__repr__, *_NUMBERS), Redirector._read),
     Tensor.pin_memory: Redirector._pin,
+    Tensor.is_pinned: Redirector._is_pinned,
     internals.parse_to: Redirector._module_to,
     torch.device: Redirector._new_device,
     _TENSOR.device.__get__: Redirector._device_of,

@@ -13,7 +13,13 @@ import torch
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
-from pytest_gpubudget.predict.device import cuda_module, distributed, presence, triton_kernels
+from pytest_gpubudget.predict.device import (
+    cuda_module,
+    distributed,
+    pinning,
+    presence,
+    triton_kernels,
+)
 from pytest_gpubudget.predict.device.intercepting import redirected_by
 from pytest_gpubudget.predict.device.redirector import Redirector, cannot_stand_in
 from pytest_gpubudget.predict.device.residence import TAGS
@@ -120,11 +126,7 @@ def _is_for_the_host_alone() -> bool:
 
 
 def _data() -> Iterator[tuple[Any, str, Any]]:
-    start_loading, real = internals.find("get_iterator"), torch.Generator
-
-    def start_unpinned(self: Any) -> Any:
-        with patched(self, "pin_memory", False):
-            return start_loading(self)
+    real = torch.Generator
 
     class Kind(type(real)):  # type: ignore[misc]
         def __call__(cls, device: object = "cpu") -> Any:
@@ -133,7 +135,7 @@ def _data() -> Iterator[tuple[Any, str, Any]]:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
 
-    yield *internals.place("get_iterator"), start_unpinned
+    yield from pinning.for_loaders()
     yield torch, "Generator", Kind("Generator", (real,), {})
 
 

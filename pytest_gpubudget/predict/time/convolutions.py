@@ -26,6 +26,7 @@ from pytest_gpubudget.predict.time.kernel import (
     touched,
 )
 from pytest_gpubudget.predict.time.products import product
+from pytest_gpubudget.tracking import internals
 
 #: Winograd's algorithm for 3 × 3 filters needs this many times fewer products.
 _WINOGRAD = 2.25
@@ -64,7 +65,7 @@ def _laying_out(call: Call) -> Iterator[Kernel]:
 def _is_torchs_own(call: Call) -> bool:
     """cuDNN gets a depthwise convolution only with channels last, or in float16."""
     is_taken = has_channels_last(call.given) or call.given["weight"].dtype is torch.float16
-    return is_depthwise(call.given) and not is_taken
+    return is_depthwise(call.given) and not (is_taken and internals.get_cudnn_enabled())
 
 
 def _depthwise(call: Call, output: Tensor, writes: str, size_bytes: int) -> Kernel:
@@ -98,6 +99,10 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     narrow = source if call.given["transposed"] else output
     positions = narrow.numel() // max(1, narrow.shape[1])
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    if not internals.get_cudnn_enabled():
+        images = len(source) * groups
+        yield from _unfolding(call, (outputs, positions // len(source), inputs * taps), images)
+        return
     if precision in ("half", "tf32"):
         grain = VECTOR_BYTES // weight.element_size()
         outputs, inputs = round_up(outputs, grain), round_up(inputs, grain)
@@ -111,6 +116,10 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
                 Kernel("strided", 2 * t.nbytes, elements=ACROSS * t.numel())
                 for t in (source, output)
             )
+    if writes == "input" and not call.given["transposed"]:
+        # Each pixel visits all of its taps, also those beyond the edge of an unpadded output.
+        pixels = source.numel() // max(1, source.shape[1]) // math.prod(call.given["stride"])
+        positions = max(positions, pixels)
     shape = {
         "output": (positions, outputs, inputs * taps),
         "input": (positions, inputs, outputs * taps),
@@ -126,3 +135,13 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
         precision == "fp32" and weight.shape[2:] == (3, 3) and max(call.given["stride"]) == 1
     )
     yield kernel._replace(flops=kernel.flops / _WINOGRAD) if is_winograd else kernel
+
+
+def _unfolding(call: Call, shape: tuple[int, int, int], images: int) -> Iterator[Kernel]:
+    """Without cuDNN, each image and group is unfolded into columns for a product of its own."""
+    (outputs, positions, depth), weight = shape, call.given["weight"]
+    columns_bytes = positions * depth * weight.element_size()
+    if math.prod((*weight.shape[2:], *call.given["stride"])) > 1:
+        yield Kernel("strided", columns_bytes, elements=positions * depth, repeats=images)
+    size_bytes = columns_bytes + outputs * (positions + depth) * weight.element_size()
+    yield product(*shape, 1, size_bytes, precision_of(weight.dtype, call))._replace(repeats=images)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from pytest_gpubudget.model.gpu_time import Gain
 from pytest_gpubudget.predict.time import products
-from pytest_gpubudget.predict.time.kernel import Kernel
+from pytest_gpubudget.predict.time.kernel import Kernel, has_tf32
 from pytest_gpubudget.predict.time.launches import Launch, Launches
 
 #: Under autocast, these still read or write float32.
@@ -42,8 +42,7 @@ class Gains:
         for kernel in launch.kernels:
             if kernel.kind == "product" and kernel.precision == "fp32" and launch.largest[2] == 4:
                 faster = seconds(kernel._replace(precision="tf32"))
-                has_tf32 = card.speeds and card.speeds.tf32
-                self._card["tf32"] += calls * (seconds(kernel) - faster) if has_tf32 else 0
+                self._card["tf32"] += calls * (seconds(kernel) - faster) if has_tf32(card) else 0
         self._add_casts(launch, calls)
         self._add_scores(launch, phase, calls)
 
@@ -70,9 +69,11 @@ class Gains:
         if launch.label in _BATCHED and launch.kernels:
             kernel, again = launch.kernels[-1], 1.25 if phase == "backward" else 1
             rest_bytes = max(0, kernel.size_bytes - shape[0] * launch.largest[2])
-            precision = "fp32" if kernel.precision == "tf32" else kernel.precision
-            queries = shape[0] // max(1, shape[1])
-            fused = products.attention(kernel.flops * again, rest_bytes, precision, queries)
+            tiles = shape[0] // max(1, shape[1]) / (128 if kernel.precision == "half" else 64)
+            card = self._launches.card
+            fused = products.attention(
+                kernel.flops * again, rest_bytes, kernel.precision, tiles, card
+            )
             saved_s -= self._launches.seconds(fused)
             self._operands[shape] = int(rest_bytes) // 2 // launch.largest[2]
         elif launch.label == "aten::clone":  # It takes strided heads, which a product has to copy.

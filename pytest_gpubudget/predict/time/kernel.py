@@ -12,7 +12,8 @@ from pytest_gpubudget.predict.kernels import reduction_buffer
 
 #: How a kernel moves its data, which decides how much of the bandwidth it gets.
 Kind = Literal["stream", "strided", "rows", "transpose", "product", "fused"]
-Precision = Literal["fp64", "fp32", "tf32", "half", "byte"]
+#: "split" is float32 by three products in TensorFloat-32.
+Precision = Literal["fp64", "fp32", "split", "tf32", "half", "byte"]
 #: What an element costs more when neighbouring threads read far apart, as in a transposing copy.
 ACROSS = 3
 
@@ -127,5 +128,8 @@ def precision_of(dtype: torch.dtype, call: Call) -> Precision:
         return "fp64"
     if dtype.itemsize <= 2 and has_halves and (speeds is None or speeds.fp16):
         return "half" if dtype.itemsize == 2 else "byte"
-    has_tf32 = capability >= (8, 0) and (speeds is None or speeds.tf32)
-    return "tf32" if dtype.itemsize >= 4 and call.allows_tf32 and has_tf32 else "fp32"
+    return "tf32" if dtype.itemsize >= 4 and call.allows_tf32 and has_tf32(call.card) else "fp32"
+
+
+def has_tf32(card: Card) -> bool:
+    return card.capability >= (8, 0) and (card.speeds is None or bool(card.speeds.tf32))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.device import pinning
 from pytest_gpubudget.predict.time.launches import Launch, Launches
 from pytest_gpubudget.predict.time.timeline import GpuSteps, Placed
 from pytest_gpubudget.predict.time.traffic import Traffic
@@ -57,7 +58,11 @@ class Launcher:
             return self.launches.of_operator(operator, args, kwargs, result, *uses)
         label = "copy to the host" if is_there else "copy to the device"
         waits = not by_name(operator.func, args, kwargs)["non_blocking"]
-        return self.launches.of_transfer(label, target.nbytes, waits) if target.numel() else None
+        if is_there and not waits and operator.name == "_to_copy":
+            pinning.marked(target)  # torch makes it so.
+        is_pinned = pinning.is_pinned((storage if is_there else source)())
+        transfer = self.launches.of_transfer
+        return transfer(label, target.nbytes, waits, is_pinned) if target.numel() else None
 
     def crossing(
         self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
@@ -84,7 +89,7 @@ class Launcher:
     def transfer(self, label: str, size_bytes: int) -> None:
         """A copy over the bus that no operator shows, and that the host waits for."""
         if size_bytes:
-            self._happened(self.launches.of_transfer(label, size_bytes, waits=True))
+            self._happened(self.launches.of_transfer(label, size_bytes))
 
     def wait(self, label: str) -> None:
         self._happened(self.launches.of_wait(label))

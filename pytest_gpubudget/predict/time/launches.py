@@ -1,7 +1,8 @@
 """What one call costs the host and the card, from its operator and its shapes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,17 +14,20 @@ from pytest_gpubudget.predict.kernels.cudnn import allows_tf32
 from pytest_gpubudget.predict.time import convolutions, passes, products, roofline  # noqa: F401
 from pytest_gpubudget.predict.time.kernel import RULES, Call, Kernel
 from pytest_gpubudget.predict.time.roofline import Constants
+from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Known, Operator, by_name
 
-#: Goes up in each release whose rules predict another time, or other counters, for any code.
-VERSION = 2
+#: Goes up in each release whose rules predict another time for any code.
+VERSION = 3
 #: Assumed, as no published step shows them. The host's time for each tensor in a list; from the
 #: card's last kernel until a waiting host goes on; and to free a segment and request it again.
 _LISTED_S, _WAKING_S, _SEGMENT_S = 0.5e-6, 10e-6, 200e-6
 #: Assumed too: the share of the bus or link that data gets, the host's own rate in staging a
 #: copy of pageable memory, and the latency of one hop of a collective.
 PAYLOAD, _STAGING_GB_PER_S, _HOP_S = 0.8, 12, 5e-6
+#: CUDA takes so much pageable memory along with the call.
+_INLINE_BYTES = 2**16
 #: The host waits for these, to learn a value or the size of a result.
 _WAITING = {
     *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
@@ -98,7 +102,11 @@ class Launches:
                 [tensor for tensor, _ in inputs],
                 [tensor for tensor, _ in outputs],
                 self.card,
-                allows_tf32(tf32_switch(operator) or "matmul"),
+                allows_tf32(
+                    "conv"
+                    if operator.name in _CUDNN and internals.get_cudnn_enabled()
+                    else "matmul"
+                ),
             )
             launch = known.launch = self.of_call(operator, call)
             if operator.flops is not None and "tensor_cores" not in launch.reasons:
@@ -141,10 +149,13 @@ class Launches:
         launch.not_derived = _UNUSUAL
         return launch
 
-    def of_transfer(self, label: str, size_bytes: int, waits: bool) -> Launch:
-        """A copy that the host does not wait for is taken to be of page-locked memory."""
+    def of_transfer(
+        self, label: str, size_bytes: int, waits: bool = True, is_pinned: bool = False
+    ) -> Launch:
+        """The host stages pageable memory itself, and so waits for all but a small copy."""
         gb_per_s = self.card.speeds.bus * PAYLOAD if self.card.speeds else _STAGING_GB_PER_S
-        gb_per_s = min(gb_per_s, _STAGING_GB_PER_S) if waits else gb_per_s
+        if not is_pinned:
+            gb_per_s, waits = min(gb_per_s, _STAGING_GB_PER_S), waits or size_bytes > _INLINE_BYTES
         launch = Launch(label, self.launch_s, {"bus": size_bytes / gb_per_s / 1e9})
         launch.counts["bus_bytes"] = size_bytes
         return launch.waiting() if waits else launch
@@ -174,11 +185,14 @@ class Launches:
         return launch
 
 
-def tf32_switch(operator: Operator) -> str | None:
-    """Which of torch's two settings for TensorFloat-32 the operator obeys."""
+def switch_of(operator: Operator) -> Callable[[], Hashable] | None:
+    """Reads those of torch's settings that decide the operator's kernels, if any do."""
     if operator.name in _CUDNN:
-        return "conv"
-    return "matmul" if operator.flops is not None or "mm" in operator.name else None
+        return lambda: (internals.get_cudnn_enabled(), allows_tf32("conv"), allows_tf32("matmul"))
+    if operator.name.removesuffix("_") in passes.SCATTERS:
+        return torch.are_deterministic_algorithms_enabled
+    is_a_product = operator.flops is not None or "mm" in operator.name
+    return partial(allows_tf32, "matmul") if is_a_product else None
 
 
 def _is_derived(operator: Operator, name: str) -> bool:

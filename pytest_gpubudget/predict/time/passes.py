@@ -28,6 +28,12 @@ _LISTED, _CHUNKS = 144, 320
 _FILLED = 0.9
 #: The elements that a block of threads in a norm could take at once.
 _BLOCK = 512
+#: The most tokens whose gradients are added up without a sort.
+_UNSORTED = 3072
+SCATTERS = (
+    *("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill"),
+    *("index_put", "_index_put_impl", "_unsafe_index_put"),
+)
 
 
 def elementwise(call: Call) -> Iterator[Kernel]:
@@ -106,21 +112,35 @@ def _picking(call: Call) -> Iterator[Kernel]:
     yield Kernel("rows", 2 * touched(call.given["target"]))
 
 
-@rule("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill")
-@rule("index_put", "_index_put_impl", "_unsafe_index_put")
+@rule(*SCATTERS)
 def _scattering(call: Call) -> Iterator[Kernel]:
-    """In place, it touches only what the indices name."""
+    """In place, it touches only what the indices name. For a fixed order, it sorts them."""
     target, *rest = call.inputs
     if call.outputs[0] is not target:
         yield Kernel("stream", 2 * target.nbytes)
+    is_a_fill = not any(name in call.given for name in ("src", "source", "values"))
+    if call.given.get("accumulate") or (
+        torch.are_deterministic_algorithms_enabled() and not is_a_fill
+    ):
+        indices = call.given.get("indices") or [call.given["index"]]
+        count = max(index.numel() for index in indices if index is not None)
+        yield from _sorting_indices(count, passes=parts(target.numel().bit_length(), 8))
     elements = max(map(Tensor.numel, rest), default=0)
     size_bytes = touched(*rest) + 2 * elements * target.element_size()
     yield Kernel("strided", size_bytes, elements=elements)
 
 
+def _sorting_indices(count: int, passes: int) -> Iterator[Kernel]:
+    """About a dozen short kernels check, number and group them, around a radix sort."""
+    yield Kernel("stream", 8 * count, repeats=12)
+    yield Kernel("rows", 32 * count, loads=12, repeats=passes)
+
+
 @rule("embedding_dense_backward")
 def _embedding_backward(call: Call) -> Iterator[Kernel]:
     yield from _filling(call)
+    if (count := call.given["indices"].numel()) > _UNSORTED:
+        yield from _sorting_indices(count, passes=8)
     yield Kernel("rows", 3 * touched(call.inputs[0]))
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels.plan import parts, round_up
 from pytest_gpubudget.predict.kernels.products import suits_cublas
 from pytest_gpubudget.predict.kernels.recurrent import sizes_of
@@ -12,6 +13,7 @@ from pytest_gpubudget.predict.time.kernel import (
     Kernel,
     Precision,
     copy_of,
+    has_tf32,
     precision_of,
     rule,
     touched,
@@ -24,6 +26,7 @@ _LARGE_TILE, _SPLIT_DEPTH = 128 * 128, 512
 #: From here on, only kernels written for the card reach its tensor cores' rate. Older ones take
 #: this many times as long.
 _HOPPER, _OLDER = (9, 0), 1.4
+_OLDER_TILE = (128, 256)
 #: By an RNN's gates: few threads sum its biases' gradients, and each waits so often for a row.
 _LOADS_FOR_A_BIAS = {1: 0.015, 3: 0.15, 4: 0.04}
 
@@ -59,10 +62,12 @@ def _matrices(call: Call) -> Iterator[Kernel]:
     if kernel.precision in ("fp32", "fp64") or (grain := math.gcd(16, *pitches)) == 16:
         yield kernel
         return
-    # They fall back to older kernels, which load element by element or in pairs.
-    slower = max(2, 8 / grain) if call.card.capability >= _HOPPER else 1
-    elements = size_bytes / grain / 2
-    yield kernel._replace(flops=kernel.flops * slower, elements=elements)
+    # They fall back to older kernels, in which each tile loads its operands in small pieces.
+    columns, (height, width) = right.shape[-1], _OLDER_TILE
+    loaded = depth * (rows * parts(columns, width) + columns * parts(rows, height)) + rows * columns
+    pieces = batch * loaded * left.element_size() / grain
+    slower = _OLDER if call.card.capability >= _HOPPER else 1
+    yield kernel._replace(flops=kernel.flops * slower, elements=pieces / 2)
 
 
 @rule("_grouped_mm", "_scaled_grouped_mm")
@@ -74,9 +79,14 @@ def _experts(call: Call) -> Iterator[Kernel]:
     yield product(left.shape[-2], right.shape[-1], left.shape[-1], batch, size_bytes, precision)
 
 
-def attention(flops: float, size_bytes: float, precision: Precision, queries: int) -> Kernel:
-    """A tile of a fused kernel is 128 queries of one head."""
-    return Kernel("fused", size_bytes, flops, precision, tiles=queries / 128)
+def attention(
+    flops: float, size_bytes: float, precision: Precision, tiles: float, card: Card
+) -> Kernel:
+    """Whatever torch's setting, float32 is split into TensorFloat-32 where the card has that."""
+    if precision in ("fp32", "tf32"):
+        precision = "split" if has_tf32(card) else "fp32"
+    is_older = precision == "split" and card.capability >= _HOPPER
+    return Kernel("fused", size_bytes, flops * (_OLDER if is_older else 1), precision, tiles=tiles)
 
 
 ATTENTION = {
@@ -106,7 +116,8 @@ def _attention(backend: str, call: Call) -> Iterator[Kernel]:
         # The memory-efficient kernel has about half the rate of flash attention.
         slower = 2 if backend == "efficient" else 1
         slower *= _OLDER if backend != "cudnn" and call.card.capability >= _HOPPER else 1
-    kernel = attention(flops * slower, touched(*call.inputs, *call.outputs), precision, queries)
+    size_bytes = touched(*call.inputs, *call.outputs)
+    kernel = attention(flops * slower, size_bytes, precision, queries / side, call.card)
     # Each score has its exponential, and under dropout a random number. Each row is set up once.
     elements = (0.12 * scores + 40 * queries) * (3 if is_backward else 1)
     yield kernel._replace(elements=elements + 0.4 * scores * bool(call.given["dropout_p"]))

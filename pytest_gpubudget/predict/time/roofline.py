@@ -40,6 +40,8 @@ _TENSOR_CORES = 0.7
 #: Read from single kernels on an H100: a multiprocessor's cycles for one strided element, the share
 #: of a product's rate that fused attention gets, and that of the cache which outlasts a kernel.
 _ELEMENT_CYCLES, _FUSED, _CACHE = 0.72, 0.63, 0.5
+#: Read there too: that share for float32, which fused attention has to split first.
+_FUSED_SPLIT = 0.39
 #: How a kernel's limits combine: 1 would be their sum, and infinity their maximum.
 _OVERLAP = 3
 
@@ -65,8 +67,8 @@ def _computing(kernel: Kernel, card: Card, speeds: Speeds, constants: Constants)
     flops = kernel.flops
     if kernel.kind == "product":
         flops *= 1 + constants.narrow * (128 / kernel.width - 1)
-    elif kernel.kind == "fused" and not (_is_geforce(speeds) and kernel.precision == "half"):
-        flops /= _FUSED
+    elif kernel.kind == "fused" and not (_is_geforce(speeds) and kernel.precision != "fp32"):
+        flops /= _FUSED_SPLIT if kernel.precision == "split" else _FUSED
     # The last wave of tiles leaves half of the card idle. With few tiles, smaller ones are used.
     flops *= 1 + min(3, card.multiprocessors / 2 / max(kernel.tiles, 1e-9))
     return flops / _flops_per_s(kernel.precision, card, speeds, constants)
@@ -85,7 +87,7 @@ def _is_geforce(speeds: Speeds) -> bool:
 
 
 def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Constants) -> float:
-    on_tensor_cores = speeds.tf32 if precision == "tf32" else speeds.fp16
+    on_tensor_cores = speeds.tf32 if precision in ("tf32", "split") else speeds.fp16
     if precision == "fp64":
         is_for_science = card.capability in ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
         tflops = speeds.fp32 * constants.fp32 / (2 if is_for_science else 64)
@@ -94,7 +96,7 @@ def _flops_per_s(precision: Precision, card: Card, speeds: Speeds, constants: Co
         tflops = speeds.fp32 * (constants.doubled_fp32 if is_doubled else constants.fp32)
     else:
         share = constants.halved_tensor_cores if _is_geforce(speeds) else _TENSOR_CORES
-        tflops = on_tensor_cores * share * (2 if precision == "byte" else 1)
+        tflops = on_tensor_cores * share * {"byte": 2, "split": 1 / 3}.get(precision, 1)
     return 1e12 * tflops * (constants.throttled if speeds.is_throttled else 1)
 
 

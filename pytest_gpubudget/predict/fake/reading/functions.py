@@ -107,6 +107,12 @@ class _Call:
         with patched(_READING, "is_for_show", True):
             return self._func(*self._args, **self._kwargs)
 
+    def _wait(self) -> None:
+        """As reading any of its values would."""
+        if self._tensor.numel() and self._tensor.layout is torch.strided:
+            with patched(_READING, "is_for_show", True):
+                self._tensor.detach().as_strided((), ()).item()
+
     def _goes_by_assumption(self) -> bool:
         """Choices and counts may steer a model. A score that is made of them is not reported."""
         if self._doubt is not Doubt.ASSUMED or self._tensor.is_floating_point():
@@ -135,6 +141,7 @@ class _Call:
             return self._run()
         if self._tensor.dim() and readers.find().is_users:
             readers.refuse(".tolist()")
+        self._wait()
         return (
             arrays.of(tuple(self._tensor.shape), float).tolist()
             if self._tensor.dim()
@@ -155,9 +162,11 @@ class _Call:
         return self._run()
 
     def formatted(self) -> str:
-        return format(Unknown(), self._args[1]) if not self._tensor.dim() else self.described()
+        described = self.described()
+        return described if self._tensor.dim() else format(Unknown(), self._args[1])
 
     def described(self) -> str:
+        self._wait()
         return f"tensor(..., size={tuple(self._tensor.shape)}, dtype={self._tensor.dtype})"
 
     def checked(self) -> Tensor:
