@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pytest_gpubudget.diagnose import advice, memory, time
-from pytest_gpubudget.gate.rules import budgets, gpu_time
+from pytest_gpubudget.gate.rules import budgets, gpu_time, outweighed
 from pytest_gpubudget.gate.trial import Judgement, Trial
 from pytest_gpubudget.model.checks import Finding
 from pytest_gpubudget.model.measurement import Measurement
@@ -16,7 +16,7 @@ Reference = Callable[[Trial], None]
 _SUBJECTS = {
     **dict.fromkeys(("over_budget", "grew"), "memory"),
     **dict.fromkeys(("over_ceiling", "slower", "far_slower"), "time"),
-    **dict.fromkeys(("over_gpu_ceiling", "gpu_slower"), "gpu_time"),
+    **dict.fromkeys(("over_gpu_ceiling", "gpu_slower", "gpu_busier"), "gpu_time"),
 }
 
 
@@ -40,6 +40,7 @@ def judge(
     if scope.budgets:
         _check_budgets(trial, scope)
     reference(trial)
+    _weigh(trial)
     _explain(trial)
     if propose is not None:
         propose(trial)
@@ -83,6 +84,18 @@ def _check_predicted_ceiling(judgement: Judgement, ceiling_s: float) -> None:
             judgement.add(check)
         else:
             judgement.not_checked.append(Finding("ceiling_in_range"))
+
+
+def _weigh(trial: Trial) -> None:
+    checks = trial.judgement.checks
+    for index, check in enumerate(checks):
+        better = check.verdict == "fail" and outweighed.improvement(checks, check.measurement)
+        if better and check.finding.reason == "more_work":
+            checks[index] = outweighed.work(check)
+        elif better and check.kind == "time" and check.measurement is not None:
+            own = (m for m in trial.judgement.measurements if m.name == check.measurement)
+            now, old = trial.instrumented([*own])[0].profile, trial.old_profile(check.measurement)
+            checks[index] = outweighed.cpu_time(check, now, old)
 
 
 def _explain(trial: Trial) -> None:

@@ -191,6 +191,10 @@ class Trial:
             judgement.not_checked.append(Finding("other_rules"))
             baseline = None  # Counters, and where a leak shows, follow the rules too.
         self.check_leak(measurement, baseline.leak_bytes if baseline else None)
+        now, then = measurement.work, baseline.work if baseline else None
+        if now and then and now.has_set_up and not then.has_set_up:
+            judgement.not_checked.append(Finding("lone_step"))
+            return
         if settings.work is not None and measurement.work is not None and baseline is not None:
             judgement.add(
                 work.check(name, measurement.work, settings.work, baseline.work, self.against)

@@ -92,12 +92,17 @@ class WorkBaseline(_Stored, frozen=True):
     recompiles: _Whole | None = None
     #: As in `Work`, without recompiles.
     by_line: dict[str, LineCountsBaseline] | None = None
+    is_second: bool = False
 
     def __post_init__(self) -> None:
         for name in COUNTERS:
             count_of(getattr(self, name), name)
         if unknown := (self.by_line or {}).keys() - set(LINE_COUNTERS):
             raise ValueError(f"{min(unknown)} is no counter")
+
+    @property
+    def has_set_up(self) -> bool:
+        return self.steps == 1 and not self.is_second
 
     @property
     def counts(self) -> dict[str, Count]:

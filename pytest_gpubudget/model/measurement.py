@@ -31,6 +31,16 @@ LINE_COUNTERS = (
     *("gpu_syncs", "bus_bytes", "cache_flushes", "segments"),
     *("plain_flops", "transposes", "graph_breaks"),
 )
+#: The operators that only describe a tensor anew.
+VIEWS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("view", "_unsafe_view", "_reshape_alias", "as_strided", "t", "transpose", "permute"),
+        *("expand", "squeeze", "unsqueeze", "select", "slice", "split", "split_with_sizes"),
+        *("unbind", "diagonal", "unfold", "view_as_real", "view_as_complex"),
+        *("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"),
+    )
+)
 #: In `Work`, for an operator that no line of the user's has called.
 NO_LINE = "in a library"
 
@@ -274,6 +284,12 @@ class Work:
     largest_lines: dict[str, str] = field(default_factory=dict)
     #: Those of LINE_COUNTERS and recompiles that are not zero; None if they were not counted.
     by_line: dict[str, LineCounts] | None = None
+    #: Its one step is the second of two, and so includes no set-up.
+    is_second: bool = False
+
+    @property
+    def has_set_up(self) -> bool:
+        return self.steps == 1 and not self.is_second
 
 
 @dataclass(frozen=True)

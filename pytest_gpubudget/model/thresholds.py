@@ -19,6 +19,10 @@ class Thresholds:
     much_larger: float = 1.5
     #: From this many steps the median step's counters speak for all; below it, the lightest's.
     many_steps: int = 10
+    #: Operators that grow by views alone fail from this factor.
+    views: float = 2
+    #: A lone step includes the test's assertions, so it may read this many more values.
+    assertions: int = 3
     #: One recompile is how torch.compile learns that a shape varies.
     recompiles: int = 1
     #: Counters that move by little for no fault of the code have to grow by this as well.

@@ -112,6 +112,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "same_work": "The counters match {other}: {operators:,} operators a step",
     "less_work": "Less work in a step: {counters:clauses}.{keep}",
     "more_work": "More work in a step than {other}: {counters:clauses}",
+    "work_outweighed": "More work in a step, but in less time: {counters:clauses}",
     "other_torch": "As the baseline is from torch {then} and this is {now}, this is only reported. "
     "{work}",
     "calls": lambda name, old, new, line: f"  {name} {old:g} → {new:g} a step, {line or NO_LINE}",
@@ -183,6 +184,9 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "same_gpu_time": "GPU time matches {other}, {figures}",
     "gpu_faster": "Faster on the GPU than {other}, {figures}.{keep}",
     "gpu_slower": "Slower on the GPU than {other}, {figures}",
+    "gpu_busier": "More work for the GPU than in {other}, though the host has less, {figures}",
+    "time_outweighed": "The CPU's time is not judged, as its kernels say nothing of a GPU's, and "
+    "the predicted step has improved. {slower}",
     "gpu_time_new": "GPU step none → {value:time}" + _GPU,
     "gpu_time_kept": "GPU step unchanged at {value:time}",
     "gpu_time_moved": "GPU step " + _TIMES + _GPU,
@@ -216,6 +220,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "no_rerun_to_count": "work is not counted on a GPU, as rerun is off",
     "cpu_ceiling": "step_ms applies on a CPU only with --gpu-budget-device=cpu",
     "ceiling_in_range": "step_ms is not checked, as the real step may lie on either side of it",
+    "lone_step": "counters and GPU time are not gated: the only step includes the set-up, and "
+    "those of {other} do not{record}",
     "no_gpu_time_baseline": "the predicted GPU time is not gated, as {other} has none{record}",
     "other_time_model": "the predicted GPU time is not gated, as {other} is from other rules or "
     "other figures for the card{record}",

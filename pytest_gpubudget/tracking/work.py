@@ -163,6 +163,7 @@ class StepCounts:
         knows_recompiles = self._counter.sees_compiles and len(self._steps) > 1
         return Work(
             steps=len(steps),
+            is_second=len(self._steps) == 2,
             counts=counts,
             recompiles=sum(step["recompiles"] for step in steps) if knows_recompiles else None,
             calls={name: round(times / len(steps), 1) for name, times in sorted(calls.items())},

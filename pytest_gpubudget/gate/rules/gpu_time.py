@@ -28,7 +28,7 @@ def check(name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: 
         if "improved" in (of_step, of_work):
             return result("improved", Finding("gpu_faster", figures=figures))
         return result("pass", Finding("same_gpu_time", figures=figures))
-    finding = Finding("gpu_slower", figures=figures)
+    finding = Finding("gpu_slower" if of_step != "improved" else "gpu_busier", figures=figures)
     idler_s = now.step_s.median - old.step_s.median - (now.busy_s.median - old.busy_s.median)
     is_idler = of_step == "fail" and idler_s > now.busy_s.median - old.busy_s.median
     notes = tuple(causes.of(now, old, of_the_step=is_idler or of_work != "fail"))

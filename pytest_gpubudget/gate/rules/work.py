@@ -10,6 +10,7 @@ from pytest_gpubudget.model.measurement import (
     COUNTERS,
     LINE_COUNTERS,
     NO_LINE,
+    VIEWS,
     Count,
     LineCount,
     Work,
@@ -18,6 +19,8 @@ from pytest_gpubudget.model.thresholds import THRESHOLDS
 from pytest_gpubudget.model.units import Margin
 
 _FURTHER_MARGINS = {"bus_bytes": THRESHOLDS.bus_bytes, "segments": THRESHOLDS.segments}
+#: A lone step includes its set-up, which moves the model and is the memory check's concern.
+_IN_SET_UP = ("bytes", "bus_bytes", "gpu_syncs", "cache_flushes", "segments")
 #: The lines that a baseline has for a counter.
 _LINES = 5
 _NONE = Count(0, 0, 0)
@@ -55,14 +58,27 @@ def _growth(work: Work, threshold: float, old: WorkBaseline) -> dict[str, Findin
     for counter, (before, count) in _gated(work, old).items():
         usual = count.median if min(work.steps, old.steps) >= THRESHOLDS.many_steps else count.low
         margins = (margin, _FURTHER_MARGINS.get(counter, margin))
+        if counter == "syncs" and work.has_set_up:
+            usual -= THRESHOLDS.assertions
         if all(verdict_of_change(before.high, usual, each) == "fail" for each in margins):
             grown[counter] = Finding("counter", name=counter, old=before, new=count)
+    if "operators" in grown and _is_only_views(work, old, margin):
+        del grown["operators"]
     if work.recompiles is not None and old.recompiles is not None:
         expected = old.recompiles * max(1, work.steps / old.steps) + THRESHOLDS.recompiles
         if verdict_of_change(expected, work.recompiles, margin) == "fail":
             facts = {"old": old.recompiles, "new": work.recompiles, "steps": work.steps}
             grown["recompiles"] = Finding("recompiles", **facts)
     return grown
+
+
+def _is_only_views(work: Work, old: WorkBaseline, margin: Margin) -> bool:
+    """They launch nothing, and `einsum` or `rearrange` brings a dozen."""
+    then, now = (
+        sum(n for name, n in each.calls.items() if name not in VIEWS) for each in (old, work)
+    )
+    is_many = sum(work.calls.values()) >= THRESHOLDS.views * sum(old.calls.values())
+    return verdict_of_change(then, now, margin) != "fail" and not is_many
 
 
 def _lines(work: Work, old: WorkBaseline, counters: Iterable[str]) -> Iterator[Finding]:
@@ -80,8 +96,14 @@ def _lines(work: Work, old: WorkBaseline, counters: Iterable[str]) -> Iterator[F
 def _causes(work: Work, old: WorkBaseline) -> tuple[Finding, ...]:
     """The operators that are called more often, or else where the most is spent."""
     more = [name for name, calls in work.calls.items() if calls > old.calls.get(name, 0)]
-    # A sync costs far more than another operator, so it comes first.
-    more.sort(key=lambda n: (n != "aten::_local_scalar_dense", old.calls.get(n, 0) - work.calls[n]))
+    # A sync costs far more than another operator, and a view far less.
+    more.sort(
+        key=lambda n: (
+            n != "aten::_local_scalar_dense",
+            n in VIEWS,
+            old.calls.get(n, 0) - work.calls[n],
+        )
+    )
     lines = {name: line for name, line in work.lines.items() if line != NO_LINE}
     return tuple(
         Finding("calls", name=n, old=old.calls.get(n, 0), new=work.calls[n], line=lines.get(n))
@@ -101,7 +123,14 @@ def baseline_of(work: Work, torch: str) -> WorkBaseline:
             for name, each in work.by_line.items()
             if name in LINE_COUNTERS
         }
-    return WorkBaseline(work.steps, work.calls, torch, recompiles=work.recompiles, **counts)
+    return WorkBaseline(
+        work.steps,
+        work.calls,
+        torch,
+        recompiles=work.recompiles,
+        is_second=work.is_second,
+        **counts,
+    )
 
 
 def _stored(count: Count) -> int | tuple[int, int, int]:
@@ -132,6 +161,7 @@ def update(
         return new, result(Finding("work_moved", counters=moved))
     is_same = old.torch == torch
     is_whole = old.by_line is not None or new.by_line is None
+    is_whole = is_whole and old.has_set_up == new.has_set_up
     return old if is_same and is_whole else new, result(
         Finding("work_kept", on=None if is_same else torch)
     )
@@ -144,8 +174,5 @@ def _gated(work: Work, old: WorkBaseline) -> dict[str, tuple[Count, Count]]:
         then = {name: count_of(each.count, name) for name, each in old.by_line.items()}
         now = {name: each.count for name, each in work.by_line.items()}
         pairs |= {name: (then.get(name, _NONE), now.get(name, _NONE)) for name in LINE_COUNTERS}
-    # A lone step includes its set-up, which moves the model and is the memory check's concern.
-    in_set_up = (
-        ("bytes", "bus_bytes", "gpu_syncs", "cache_flushes", "segments") if work.steps == 1 else ()
-    )
+    in_set_up = _IN_SET_UP if work.has_set_up else ()
     return {name: pair for name, pair in pairs.items() if name not in in_set_up}

@@ -1,0 +1,42 @@
+"""Figures that only stand for the step's time, where that itself has improved.
+
+Autocast adds operators and slows a CPU, and fused attention adds FLOPs. Neither is a regression.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_gpubudget.model.baseline import ProfileBaseline
+from pytest_gpubudget.model.checks import Check, Finding
+from pytest_gpubudget.model.details import Profile
+
+#: The other counters fail even where they cost a small model nothing.
+_PROXIES = {"operators", "flops", "bytes", "plain_flops", "transposes"}
+
+
+def improvement(checks: Sequence[Check], name: str | None) -> Check | None:
+    """That of the predicted time, where there is one, and else that of the measured."""
+    by_kind = {check.kind: check for check in checks if check.measurement == name}
+    found = by_kind.get("gpu_time") or by_kind.get("time")
+    return found if found is not None and found.verdict == "improved" else None
+
+
+def work(check: Check) -> Check:
+    counters = check.finding.facts["counters"]
+    if not all(each.facts.get("name") in _PROXIES for each in counters):
+        return check
+    finding = Finding("work_outweighed", counters=counters)
+    return replace(check, verdict="pass", finding=finding, notes=())
+
+
+def cpu_time(check: Check, now: Profile | None, old: ProfileBaseline | None) -> Check:
+    """It still fails if most of the growth lies between operators, where no GPU helps."""
+    if now is not None and old is not None and check.value and check.reference:
+        slowest = Counter(now.operators_s).most_common(len(old.operators))
+        between_s = now.step_s - sum(seconds for _, seconds in slowest)
+        before_s = (sum(old.phases.values()) - sum(old.operators.values())) / 1e3
+        if 2 * (between_s - before_s) > check.value - check.reference:
+            return check
+    finding = Finding("time_outweighed", slower=check.finding)
+    return replace(check, verdict="inconclusive", finding=finding, notes=())
