@@ -46,6 +46,8 @@ class Pass:
     operators: set
     #: Of the forward pass too.
     causes: set
+    #: It waits for the card if, and only if, torch's own warning says so.
+    waits_alike: bool
 
 
 def run_side(path, pattern, variables):
@@ -90,7 +92,9 @@ def passes(real, predicted):
             is_invented = any("cuDNN" in name for name in named)
             can_check &= not (truth["values"] or row.get("values") or is_invented)
             is_right = "error" not in row and is_close(truth["trace"], row["trace"])
-            yield Pass(f"{direction}, {label}", is_right, can_check, named, operators, causes)
+            waits_alike = "error" in row or bool(row["waits"]) == bool(truth["waits"])
+            title = f"{direction}, {label}"
+            yield Pass(title, is_right, can_check, named, operators, causes, waits_alike)
 
 
 def trusted(everything):
@@ -153,6 +157,9 @@ def report(entries, modules):
     listing("Wrong, and named in the result", [n for n in wrong if wrong[n] and n not in silent])
     listing("Wrong, and silent", silent)
     listing("Cannot be checked", [name for name in entries if not checked[name]])
+    ran = [name for name, own in entries.items() if own]
+    unlike = [name for name in ran if not all(each.waits_alike for each in entries[name])]
+    listing(f"Of {len(ran)} that ran, with a sync too many or too few", unlike)
 
 
 def main():

@@ -162,9 +162,10 @@ class Tracer(Tracker):
             self.launcher.transfer("copy to the device", size)
         self.put(memory)
 
-    def read_back(self, tensor: Tensor) -> None:
-        if any(self.has(owner) for owner, _ in memory_of(tensor)):
-            self.launcher.transfer("copy to the host", tensor.numel() * tensor.element_size())
+    def read_back(self, memory: Iterable[Owned]) -> None:
+        for owner, size in memory:
+            if self.has(owner):
+                self.launcher.transfer("copy to the host", size)
 
     def empty_cache(self) -> None:
         self.settle()

@@ -96,6 +96,7 @@ _NAMES = {
     "torch.serialization": "_get_restore_location _open_zipfile_writer",
     "torch.testing._internal.distributed.fake_pg": "FakeStore",
     "torch.utils._device": "DeviceContext _device_constructors",
+    "torch.utils._foreach_utils": "_group_tensors_by_device_and_dtype",
     "torch.utils._python_dispatch": """TorchDispatchMode _get_current_dispatch_mode
         is_traceable_wrapper_subclass""",
     "torch.utils._pytree": "tree_leaves tree_map_only",

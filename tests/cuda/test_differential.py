@@ -14,8 +14,12 @@ COUNT = 2
 
 
 def peaks(card, first_seed, **variables):
+    return printed("programs", card, str(first_seed), str(COUNT), **variables)
+
+
+def printed(module, *args, **variables):
     done = subprocess.run(
-        [sys.executable, "-m", "data.operators.programs", card, str(first_seed), str(COUNT)],
+        [sys.executable, "-m", f"data.operators.{module}", *args],
         cwd=Path(__file__).parent.parent,
         env=os.environ | variables,
         capture_output=True,
@@ -43,6 +47,13 @@ def test_random_programs_have_the_predicted_peaks(
         # A kernel's scratch is modelled at its peak, which may take another segment.
         share = 0.05 if program.startswith("training") else 0
         assert ours_reserved == pytest.approx(reserved, rel=share), program
+
+
+def test_idioms_wait_for_the_card_as_often_as_torch_warns_that_they_do(virtual_gpu):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    real = printed("idioms")
+    assert printed("idioms", CUDA_VISIBLE_DEVICES="") == real
+    assert len(real) / 4 < sum(map(bool, real.values())) < len(real) * 3 / 4
 
 
 TRAINING = """

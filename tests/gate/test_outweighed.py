@@ -21,20 +21,22 @@ IMPROVED = """
                     y = (q @ k.mT / 8).softmax(-1) @ v
             y.sum().backward()
             qkv.zero_grad()
-            if "sync" in TAKEN:
+            for _ in range(TAKEN.count("sync")):
                 torch.cuda.synchronize()
         profiler(step, steps=2)
 """
 
 
 @pytest.mark.parametrize(("taken", "counter"), [("autocast", "operators"), ("fused", "FLOPs")])
-def test_taking_the_advice_is_green_unless_it_brings_a_sync(predicting, taken, counter):
+def test_taking_the_advice_is_green_unless_it_brings_syncs(predicting, taken, counter):
     predicting.write(IMPROVED.replace("fake=True", "fake=True, growth=None, work='3%'"))
     predicting.update()
     test = predicting.check("--gpu-budget-strict", TAKEN=taken).tests["test_it"]
     assert (test.outcome, test.verdicts["gpu_time"]) == ("passed", "improved")
     assert f"but in less time: {counter}" in test.by_kind["work"]["message"]
-    assert predicting.check(TAKEN=f"{taken} sync").tests["test_it"].verdicts["work"] == "fail"
+    for syncs, verdict in ((1, "pass"), (3, "fail")):
+        test = predicting.check(TAKEN=taken + " sync" * syncs).tests["test_it"]
+        assert test.verdicts["work"] == verdict
 
 
 def test_a_slower_cpu_kernel_is_excused_by_a_faster_gpu_and_slower_python_is_not(predicting):

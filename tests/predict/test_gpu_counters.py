@@ -19,6 +19,7 @@ STATEMENTS = {
     "next(iter(loader(False)))[0].cuda(non_blocking=True)": {"gpu_syncs": 1, "bus_bytes": 2**20},
     "mib(1, 'cuda').to('cpu', non_blocking=True)": {"bus_bytes": 2**20},
     "large.copy_(torch.ones(2**18, device='cuda'), True)": {"gpu_syncs": 1, "bus_bytes": 2**20},
+    "nn.utils.clip_grad_norm_(weight, 1)": {},
     "x.nonzero()": {"gpu_syncs": 1},
     "x[x > 0]": {"gpu_syncs": 1},
     "x.masked_fill(x > 0, 1)": {},
@@ -51,6 +52,8 @@ def test_each_is_counted_at_its_line(predicting, fake):
         @pytest.mark.gpu_budget(fake={fake}, rerun=False)
         def test_it(profiler):
             x, host = torch.ones(256, device="cuda"), torch.ones(256)
+            weight = nn.Parameter(x.clone())
+            weight.grad = x.clone()
             large = torch.ones(2**18)
             data = torch.utils.data.TensorDataset(large[None])
             loader = lambda pins: torch.utils.data.DataLoader(data, pin_memory=pins)

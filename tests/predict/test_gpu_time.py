@@ -287,3 +287,26 @@ def test_a_setting_or_an_odd_size_that_takes_a_slower_kernel_costs_time(predicti
             assert times[0] > 1.5 * times[1]
     """)
     predicting.check().assert_outcomes(passed=1)
+
+
+def test_a_sparse_update_costs_its_rows_and_is_never_taken_for_a_dense_one(predicting):
+    predicting.write("""
+        def busy_s(profiler, sparse):
+            table = nn.Embedding(200_000, 64, sparse=sparse).cuda()
+            optimizer, rows = torch.optim.SGD(table.parameters(), 0.1), torch.arange(64).cuda()
+            def step():
+                optimizer.zero_grad()
+                table(rows).sum().backward()
+                optimizer.step()
+            return profiler(step, steps=2).gpu_time.busy_s.median
+
+        def test_with_data(profiler):
+            assert busy_s(profiler, True) < busy_s(profiler, False) / 4
+
+        @pytest.mark.gpu_budget(fake=True)
+        def test_without(profiler):
+            busy_s(profiler, True)
+    """)
+    tests = predicting.check().tests
+    assert tests["test_with_data"].outcome == "passed"
+    assert "a sparse or packed tensor" in tests["test_without"].reason

@@ -13,6 +13,8 @@ from pytest_gpubudget.model.details import Profile
 
 #: The other counters fail even where they cost a small model nothing.
 _PROXIES = {"operators", "flops", "bytes", "plain_flops", "transposes"}
+#: But for the syncs of a `GradScaler`, which has one for each optimizer.
+_SCALERS_SYNCS = 2
 
 
 def improvement(checks: Sequence[Check], name: str | None) -> Check | None:
@@ -24,10 +26,16 @@ def improvement(checks: Sequence[Check], name: str | None) -> Check | None:
 
 def work(check: Check) -> Check:
     counters = check.finding.facts["counters"]
-    if not all(each.facts.get("name") in _PROXIES for each in counters):
+    if not all(map(_is_priced, counters)):
         return check
     finding = Finding("work_outweighed", counters=counters)
     return replace(check, verdict="pass", finding=finding, notes=())
+
+
+def _is_priced(counter: Finding) -> bool:
+    if (name := counter.facts.get("name")) in ("syncs", "gpu_syncs"):
+        return bool(counter.facts["new"].median - counter.facts["old"].high <= _SCALERS_SYNCS)
+    return name in _PROXIES
 
 
 def cpu_time(check: Check, now: Profile | None, old: ProfileBaseline | None) -> Check:

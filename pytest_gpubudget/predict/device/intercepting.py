@@ -101,6 +101,7 @@ def _inside_torch() -> Iterator[None]:
     def tag_placed(storage: Any) -> str:
         redirector = Redirector.current
         if redirector is not None and redirector.residence.was_given(storage.untyped()):
+            redirector.residence.read_back([(storage.untyped(), storage.nbytes())])
             return str(Redirector.cuda)
         return str(tag(storage))
 

@@ -47,9 +47,9 @@ def _answering(answer: Callable[[], Any], truth: Callable[..., Any]) -> Callable
 
     def either(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            if (frame := sys._getframe(1)).f_code.co_filename.startswith(_INSIDE):
-                return truth(*args, **kwargs)
-            if frame.f_code.co_filename.endswith(_LOADING_CUDA_CODE):
+            file = (frame := sys._getframe(1)).f_code.co_filename
+            is_inside = file.startswith(_INSIDE) and file != _OFFLOADING
+            if is_inside or file.endswith(_LOADING_CUDA_CODE):
                 return truth(*args, **kwargs)
             for listener in filter(None, _LISTENING.holders):
                 listener(frame)
@@ -87,5 +87,7 @@ def show_dynamo_the_real_functions() -> None:
 
 _CUDA = torch.device("cuda")
 _INSIDE = (frames.TORCH, frames.OWN)
+#: It asks only to pin what it takes off the card.
+_OFFLOADING = torch.autograd.graph.__file__
 _LISTENING: Shared[Listener | None] = Shared(_replaced)
 _SHOWN: Shared[Card] = Shared(listening)

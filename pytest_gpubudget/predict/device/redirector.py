@@ -59,6 +59,8 @@ _SHARDING = tuple(
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
 _LINEAR_IN_PARTS = partial(in_parts, torch.ops.aten.linear.default)
 _NUMBERS = (Tensor.item, Tensor.__float__, Tensor.__format__)
+#: These read each tensor in a list as a number. Only the start of a long one is searched.
+_FROM_LISTS, _LOOKED_AT = {torch.tensor, torch.as_tensor, torch.asarray}, 256
 _MAY_HOLD_TENSORS = (Tensor, tuple, list)
 
 
@@ -101,6 +103,8 @@ class Redirector:
             self.before()
         if handler := _HANDLERS.get(func):
             return handler(self, func, args, kwargs)
+        if func in _FROM_LISTS and args and type(args[0]) in (list, tuple):
+            self._read_back(*(each for each in args[0][:_LOOKED_AT] if isinstance(each, Tensor)))
         device = kwargs.get("device")
         if device is None and internals.len_torch_function_stack():
             device = _default_device() if func in device_constructors() else None
@@ -216,7 +220,7 @@ class Redirector:
         return self._run(None, func, args, kwargs)
 
     def _index(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Indices in a Python list are copied to the card, where backward keeps them."""
+        """Indices in a list or an array are copied to the card, where backward keeps them."""
         parts = args[1] if type(args[1]) is tuple else (args[1],)
         if any(map(_are_positions, parts)) and self.has(args[0]):
             make = partial(self._run, True, torch.tensor, kwargs={"device": ON_THE_CARD})
@@ -242,8 +246,14 @@ class Redirector:
             with internals.DisableTorchFunction():
                 is_unseen = func not in _NUMBERS or NoData.current.lacks_data(args[0])  # type: ignore[union-attr]
                 if is_unseen and not frames.caller(_PLUMBING).startswith(frames.OWN):
-                    self.residence.read_back(args[0])
+                    self._read_back(args[0])
         return self._run(None, func, args, kwargs)
+
+    def _read_back(self, *tensors: Tensor) -> None:
+        with internals.DisableTorchFunction():
+            for tensor in tensors:
+                size = tensor.numel() * tensor.element_size()
+                self.residence.read_back((owner, size) for owner, _ in memory_of(tensor)[:1])
 
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return pinning.pin(args[0])
@@ -296,7 +306,9 @@ class Redirector:
         return self._answer(func, args, kwargs, on_cuda=self.cuda.index)
 
 
-def _are_positions(index: object) -> bool:
+def _are_positions(index: Any) -> bool:
+    if type(index).__name__ == "ndarray":
+        return bool(index.ndim) and index.dtype.kind in "bi"
     return type(index) is list and bool(index) and all(type(each) is int for each in index)
 
 

@@ -34,8 +34,8 @@ class Residence(Protocol):
     def receive(self, memory: Iterable[Owned]) -> None:
         """As `put`, for memory that the code has filled on the host."""
 
-    def read_back(self, tensor: Tensor) -> None:
-        """The code reads the tensor's values, by no operator."""
+    def read_back(self, memory: Iterable[Owned]) -> None:
+        """The code reads so many bytes of each, by no operator."""
 
     def doubt(self, what: str) -> None:
         """Names something on the device whose memory is not derived."""
@@ -58,7 +58,7 @@ class Tags:
 
     receive = put
 
-    def read_back(self, tensor: Tensor) -> None:
+    def read_back(self, memory: Iterable[Owned]) -> None:
         """Outside a measurement nothing is counted."""
 
     def doubt(self, what: str) -> None:

@@ -59,6 +59,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield *internals.place("get_available_device_type"), type(None)
     yield from _mixed_precision()
     yield from _data()
+    yield from _grouping()
     yield from _events()
     yield from _loading()
     yield from _tensor_types()
@@ -137,6 +138,21 @@ def _data() -> Iterator[tuple[Any, str, Any]]:
 
     yield from pinning.for_loaders()
     yield torch, "Generator", Kind("Generator", (real,), {})
+
+
+def _grouping() -> Iterator[tuple[Any, str, Any]]:
+    """Clipping and averaging move a number to each group's device, which C++ has named."""
+    name = internals.place("group_tensors_by_device_and_dtype")[1]
+    group = internals.find("group_tensors_by_device_and_dtype")
+
+    def group_placed(*args: Any, **kwargs: Any) -> Any:
+        groups = group(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return groups
+        return {(each[0][0][0].device, dtype): each for (_, dtype), each in groups.items()}
+
+    for module in (torch.nn.utils.clip_grad, torch.optim.swa_utils):
+        yield module, name, group_placed
 
 
 def _events() -> Iterator[tuple[Any, str, Any]]:

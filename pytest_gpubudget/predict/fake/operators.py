@@ -95,6 +95,8 @@ class Operators:
                 return assumed.none_of_them(self._storages, shapes)
             if _has_a_kernel(func):
                 return self._compute(func, args, kwargs, inputs, written, doubt)
+        if name.startswith(_UNSHAPED):  # Its shape alone would make it a dense one.
+            refuse("a sparse or packed tensor")
         self._storages.forget(*written)
         if len(written) == len(each) and any(
             result.alias_info for result in internals.schema_of(func).returns

@@ -10,11 +10,14 @@ from pytest_gpubudget.predict.device import pinning
 from pytest_gpubudget.predict.time.launches import Launch, Launches
 from pytest_gpubudget.predict.time.timeline import GpuSteps, Placed
 from pytest_gpubudget.predict.time.traffic import Traffic
+from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Operator, are_ordinary, by_name, tensors_in
 from pytest_gpubudget.tracking.tracker import Tracker
 
 _COPIES = {"_to_copy", "copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+#: Their kernels take a number from the host, even if it is given as a tensor.
+_READING_NUMBERS = {"masked_fill", "index_fill", "linspace", "logspace"}
 #: These change a tensor's description, or answer from it.
 _NO_KERNEL = {
     *("is_same_size", "is_set_to", "is_pinned", "record_stream", "resize_", "resize_as_"),
@@ -48,6 +51,10 @@ class Launcher:
             return None
         if operator.name in _COPIES:
             return self._copy
+        if operator.name.removesuffix("_") in _READING_NUMBERS:
+            return self._reading_numbers
+        if operator.name == "where":
+            return self._sending_numbers
         return self._indexing if operator.name in _INDEXING else self.launches.of_operator
 
     def _copy(
@@ -76,10 +83,40 @@ class Launcher:
     def _indexing(
         self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
     ) -> Launch:
-        for index, storage in self._ledger.look_at(tensors_in(args[1])):
-            if storage.counted_bytes < 0:
+        """A mask on the host is counted there, and its indices follow without a wait."""
+        indices = self._ledger.look_at(tensors_in(args[1]))
+        masks = [storage for index, storage in indices if index.dtype is torch.bool]
+        for index, storage in indices:
+            if storage.counted_bytes < 0 and index.dtype is not torch.bool:
                 self.transfer("copy to the device", index.nbytes)
+        values = self._ledger.look_at(args[2:3])
+        # One number that is written under one mask is a masked fill.
+        is_a_fill = len(masks) == 1 and any(each.numel() == 1 for each, _ in values)
+        if not is_a_fill:
+            self._move_numbers(values, from_the_card=False)
+            if any(storage.counted_bytes >= 0 for storage in masks):
+                self.wait(operator.label or operator.name)
         return self.launches.of_operator(operator, args, kwargs, result, *uses)
+
+    def _reading_numbers(
+        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
+    ) -> Launch:
+        given = by_name(operator.func, args, kwargs)
+        numbers = self._ledger.look_at(given.get(name) for name in ("value", "start", "end"))
+        self._move_numbers(numbers, from_the_card=True)
+        return self.launches.of_operator(operator, args, kwargs, result, *uses)
+
+    def _sending_numbers(
+        self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
+    ) -> Launch:
+        self._move_numbers(uses[0], from_the_card=False)
+        return self.launches.of_operator(operator, args, kwargs, result, *uses)
+
+    def _move_numbers(self, numbers: list[Use], from_the_card: bool) -> None:
+        label = "copy to the host" if from_the_card else "copy to the device"
+        for number, storage in numbers:
+            if (storage.counted_bytes >= 0) == from_the_card:
+                self.transfer(label, number.nbytes)
 
     def _arrive(self, collective: Launch) -> None:
         self._backlog.catch_up()

@@ -33,7 +33,7 @@ _WAITING = {
     *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "_linalg_check_errors"),
 }
-_WITH_MASKS = {"index", "index_put", "_index_put_impl"}
+_WAITING_SOLVERS = {"_ctc_loss", "_ctc_loss_backward", "linalg_lstsq", "linalg_matrix_exp"}
 _CUDNN = {"convolution", "convolution_backward", "_rnn", "_rnn_backward"}
 #: Their memory traffic is the least of what they do.
 _SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve", "_cdist", "_ctc")
@@ -142,9 +142,12 @@ class Launches:
         self, operator: Operator, args: Any, kwargs: Any, result: Any, *uses: Any
     ) -> Launch:
         """Their shapes do not tell what is computed, so it is one pass over their storages."""
-        kernel = Kernel(
-            "stream", sum(storage.size_bytes for each in uses[:2] for _, storage in each)
-        )
+        inputs, outputs = uses[:2]
+        sizes = [storage.size_bytes for _, storage in (*inputs, *outputs)]
+        sparse_bytes = sum(storage.size_bytes for tensor, storage in inputs if tensor.is_sparse)
+        if sparse_bytes and operator.name.endswith("_"):  # It updates only the rows that it names.
+            sizes = [min(size, sparse_bytes) for size in sizes]
+        kernel = Kernel("stream", sum(sizes))
         launch = self.of_kernels(operator.label or operator.name, [kernel])
         launch.not_derived = _UNUSUAL
         return launch
@@ -204,11 +207,12 @@ def _is_derived(operator: Operator, name: str) -> bool:
 
 
 def _waits(name: str, call: Call) -> bool:
-    if name in _WITH_MASKS:
-        masks = [i for i in call.given["indices"] if i is not None and i.dtype is torch.bool]
-        # One number that is written under one mask is a masked fill.
-        is_fill = name != "index" and len(masks) == 1 and call.given["values"].numel() == 1
-        return bool(masks) and not is_fill
+    if name == "equal":
+        return call.inputs[0].shape == call.inputs[1].shape
+    if name == "histc":  # It has to find its range first.
+        return bool(call.given["min"] == call.given["max"])
+    if name == "segment_reduce":
+        return not call.given["unsafe"] and call.given["lengths"] is not None
     if name == "repeat_interleave":
         return call.given["output_size"] is None
-    return name in _WAITING
+    return name in _WAITING or name in _WAITING_SOLVERS

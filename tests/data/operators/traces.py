@@ -35,8 +35,10 @@ class Measured:
             with warnings.catch_warnings(record=True) as said, profile() as calls:
                 warnings.simplefilter("always")
                 yield
-            waits = any("synchronizing" in str(each.message) for each in said)
-            row["values"] = waits and any(call.name in READING for call in calls.function_events)
+            row["waits"] = waits = sum("synchronizing" in str(each.message) for each in said)
+            row["values"] = bool(waits) and any(
+                call.name in READING for call in calls.function_events
+            )
             signs = {"alloc": 1, "free_requested": -1}
             events = torch.cuda.memory._snapshot()["device_traces"][0]
             row["trace"] = [signs[e["action"]] * e["size"] for e in events if e["action"] in signs]
@@ -88,8 +90,11 @@ class Predicted:
         tracer.settle()
         tracer.requests.not_derived.clear()
         self.trace, self.reads_values = [], False
+        tracer.work.by_line.clear()
         yield
         tracer.settle()
+        counts = tracer.work.by_line.items()
+        row["waits"] = sum(amount for (name, _), amount in counts if name == "gpu_syncs")
         row.update(
             trace=self.trace[:], named=sorted(tracer.requests.not_derived), values=self.reads_values
         )
