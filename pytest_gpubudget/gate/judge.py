@@ -88,13 +88,14 @@ def _check_predicted_ceiling(judgement: Judgement, ceiling_s: float) -> None:
 
 def _weigh(trial: Trial) -> None:
     checks = trial.judgement.checks
+    better = {m.name: m for m in trial.judgement.measurements if outweighed.has_improved(m, checks)}
     for index, check in enumerate(checks):
-        better = check.verdict == "fail" and outweighed.improvement(checks, check.measurement)
-        if better and check.finding.reason == "more_work":
+        if check.verdict != "fail" or (own := better.get(check.measurement or "")) is None:
+            continue
+        if check.finding.reason == "more_work":
             checks[index] = outweighed.work(check)
-        elif better and check.kind == "time" and check.measurement is not None:
-            own = (m for m in trial.judgement.measurements if m.name == check.measurement)
-            now, old = trial.instrumented([*own])[0].profile, trial.old_profile(check.measurement)
+        elif check.kind == "time":
+            now, old = trial.instrumented([own])[0].profile, trial.old_profile(own.name)
             checks[index] = outweighed.cpu_time(check, now, old)
 
 

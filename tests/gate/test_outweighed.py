@@ -43,15 +43,19 @@ def test_a_slower_cpu_kernel_is_excused_by_a_faster_gpu_and_slower_python_is_not
     predicting.ini()
     predicting.use_virtual_clock()
     predicting.write("""
-        def test_it(profiler, spend):
-            @torch.library.custom_op("slow::kernel", mutates_args=())
-            def kernel(x: torch.Tensor) -> torch.Tensor:
+        def test_it(profiler, spend, request):
+            def slow(x):
                 spend(knob("KERNEL_MS", 10))
                 return x.clone()
 
+            library = torch.library.Library("aten", "IMPL")
+            request.addfinalizer(library._destroy)
+            library.impl("sinh", slow, "CPU")
             x = torch.ones(8, device="cuda")
             def step():
-                kernel(x), spend(knob("PYTHON_MS", 1))
+                x.sinh(), spend(knob("PYTHON_MS", 1))
+                if knob("UNPRICED", 0):
+                    torch.fft.rfft(x)
                 for _ in range(int(knob("LAUNCHES", 8))):
                     x + 1
             profiler(step, steps=30)
@@ -60,9 +64,23 @@ def test_a_slower_cpu_kernel_is_excused_by_a_faster_gpu_and_slower_python_is_not
     for knobs, verdict in (
         ({"KERNEL_MS": 20}, "fail"),
         ({"KERNEL_MS": 20, "LAUNCHES": 2}, "inconclusive"),
+        ({"KERNEL_MS": 20, "LAUNCHES": 2, "UNPRICED": 1}, "fail"),
         ({"PYTHON_MS": 11, "LAUNCHES": 2}, "fail"),
     ):
         assert predicting.check(**knobs).tests["test_it"].verdicts["time"] == verdict
+
+
+def test_more_operators_in_less_measured_time_are_green(suite):
+    suite.use_virtual_clock()
+    suite.write("""
+        def test_it(profiler, spend):
+            x = torch.ones(8)
+            step = lambda: ([x + 1 for _ in range(int(knob("ADDS", 4)))], spend(knob("MS", 20)))
+            profiler(step, steps=30)
+    """)
+    suite.update()
+    verdicts = [suite.check(ADDS=8, MS=ms).tests["test_it"].verdicts["work"] for ms in (20, 8)]
+    assert verdicts == ["fail", "pass"]
 
 
 def test_views_fail_only_once_they_double_the_operators(suite):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pytest_gpubudget.model.baseline import ProfileBaseline
 from pytest_gpubudget.model.checks import Check, Finding
 from pytest_gpubudget.model.details import Profile
+from pytest_gpubudget.model.measurement import Measurement
 
 #: The other counters fail even where they cost a small model nothing.
 _PROXIES = {"operators", "flops", "bytes", "plain_flops", "transposes"}
@@ -17,11 +18,11 @@ _PROXIES = {"operators", "flops", "bytes", "plain_flops", "transposes"}
 _SCALERS_SYNCS = 2
 
 
-def improvement(checks: Sequence[Check], name: str | None) -> Check | None:
-    """That of the predicted time, where there is one, and else that of the measured."""
-    by_kind = {check.kind: check for check in checks if check.measurement == name}
-    found = by_kind.get("gpu_time") or by_kind.get("time")
-    return found if found is not None and found.verdict == "improved" else None
+def has_improved(measurement: Measurement, checks: Sequence[Check]) -> bool:
+    """By the predicted time, if that is compared and has left nothing out; else by the measured."""
+    verdicts = {each.kind: each.verdict for each in checks if each.measurement == measurement.name}
+    is_whole = measurement.gpu_time is not None and not measurement.gpu_time.not_derived
+    return verdicts.get("gpu_time" if is_whole and "gpu_time" in verdicts else "time") == "improved"
 
 
 def work(check: Check) -> Check:

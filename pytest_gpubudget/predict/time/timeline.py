@@ -146,10 +146,10 @@ class GpuSteps:
         if len(self._steps) == 1:  # The first step builds optimizer state, which later ones do not.
             self._forget()
         self._steps.append((max(self._card_s, self._link_s), self._busy_s, self._launching_s))
-        for key, (calls, idle_s) in self._in_step.items():
-            account = self._accounts.setdefault(key, [0, 0.0])
-            account[0] += calls
-            account[1] += idle_s
+        for key, account in self._in_step.items():
+            if (total := self._accounts.setdefault(key, account)) is not account:
+                total[0] += account[0]
+                total[1] += account[1]
         if len(self._accounts) > _MOST_ACCOUNTS:
             self._sum_up()
         if self._drawing is not None:
