@@ -82,6 +82,19 @@ def test_printing_a_result_waits_for_it(predicting, fake):
     assert ["gpu_syncs" in counters(test.measurements[0]) for test in tests] == [True] * 3
 
 
+def test_the_sync_of_a_masks_gradient_is_at_its_forward_line(predicting):
+    predicting.write("""
+        def test_it(profiler):
+            x = torch.ones(8, device="cuda", requires_grad=True)
+            def step():
+                chosen = x[x > 0]
+                chosen.sum().backward()
+            profiler(step, steps=2)
+    """)
+    lines = counters(predicting.check().tests["test_it"].measurements[0])["gpu_syncs"]["lines"]
+    assert [(each["source"], each["amount"]) for each in lines] == [("chosen = x[x > 0]", 2)]
+
+
 def test_the_loss_that_the_plugin_reads_is_no_sync_of_the_test(predicting):
     predicting.write("""
         def test_it(profiler):

@@ -140,7 +140,7 @@ class Launcher:
 
     def _happened(self, launch: Launch) -> None:
         if self._work.readers:
-            site = self._origins.site_of(sys._getframe(1))
+            site = self._origins.site_of(sys._getframe(1), of_operator=True)
             line = site.line or self._origins.line_behind_backward()
             self.add((launch, line, site.module, self._origins.phase()))
 
