@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 from pytest_gpubudget.model.baseline import GpuTimeBaseline
 from pytest_gpubudget.model.checks import Finding
-from pytest_gpubudget.model.gpu_time import Cost, GpuTime, LineCost
+from pytest_gpubudget.model.gpu_time import Cost, GpuTime, LineCost, Reason
 
 #: How many of each a baseline has, and how many a message names.
-_STORED = {"reasons": 9, "lines": 12, "layers": 4, "kernels": 8}
+_STORED = {"reasons": len(get_args(Reason)), "lines": 12, "layers": 4, "kernels": 8}
 _SHOWN = {"lines": 3, "layers": 1, "kernels": 2}
 #: A cause that is under this share of the largest is left out.
 _NEGLIGIBLE = 0.1

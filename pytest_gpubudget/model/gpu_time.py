@@ -9,6 +9,7 @@ from msgspec import Meta
 Reason = Literal[
     "tensor_cores",
     "plain_cores",
+    "unaligned",
     "memory",
     "transposes",
     "bus",

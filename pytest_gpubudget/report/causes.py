@@ -29,6 +29,7 @@ _REASONS = {
     "tensor_cores": "arithmetic on the tensor cores",
     "plain_cores": "matmuls off the tensor cores",
     "left_tensor_cores": "its matmuls left the tensor cores",
+    "unaligned": "matmuls with a side that is no multiple of 8",
     "memory": "passes over memory",
     "transposes": "cuDNN transposes to channels-last and back",
     "bus": "copies between host and device",

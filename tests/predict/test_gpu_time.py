@@ -310,3 +310,19 @@ def test_a_sparse_update_costs_its_rows_and_is_never_taken_for_a_dense_one(predi
     tests = predicting.check().tests
     assert tests["test_with_data"].outcome == "passed"
     assert "a sparse or packed tensor" in tests["test_without"].reason
+
+
+@pytest.mark.parametrize(
+    ("change", "why"), [("ODD", "no multiple of 8"), ("PAGEABLE", "memory that is not pinned")]
+)
+def test_an_odd_vocabulary_and_a_lost_pin_are_named(predicting, change, why):
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it(profiler):
+            head = nn.Linear(768, 8192 + int(knob("ODD", 0)), device="cuda", dtype=torch.half)
+            batch = torch.empty(4096, 768, dtype=torch.half, pin_memory=not knob("PAGEABLE", 0))
+            profiler(lambda: head(batch.cuda(non_blocking=True)), steps=2)
+    """)
+    predicting.update()
+    check = predicting.check(**{change: 1}).tests["test_it"].by_kind["gpu_time"]
+    assert check["verdict"] == "fail" and why in check["message"]

@@ -37,6 +37,8 @@ class Kernel(NamedTuple):
     loads: float = 0.0
     #: How many such kernels run, one after the other.
     repeats: int = 1
+    #: Of a product: its `elements` are only there as its rows cannot be read in vectors.
+    is_unaligned: bool = False
 
 
 class Call(NamedTuple):

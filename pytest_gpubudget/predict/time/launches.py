@@ -133,7 +133,10 @@ class Launches:
     def of_kernels(self, label: str, kernels: Iterable[Kernel]) -> Launch:
         kernels, reasons = tuple(kernels), defaultdict[Reason, float](float)
         for kernel in kernels:
-            reasons[roofline.reason_for(kernel)] += self.seconds(kernel)
+            usual = kernel._replace(elements=0) if kernel.is_unaligned else kernel
+            reasons[roofline.reason_for(kernel)] += self.seconds(usual)
+            if kernel.is_unaligned:
+                reasons["unaligned"] += self.seconds(kernel) - self.seconds(usual)
         launch = Launch(label, self.launch_s, dict(reasons))
         launch.kernels = kernels
         return launch
@@ -158,7 +161,9 @@ class Launches:
         """The host stages pageable memory itself, and so waits for all but a small copy."""
         gb_per_s = self.card.speeds.bus * PAYLOAD if self.card.speeds else _STAGING_GB_PER_S
         if not is_pinned:
-            gb_per_s, waits = min(gb_per_s, _STAGING_GB_PER_S), waits or size_bytes > _INLINE_BYTES
+            gb_per_s = min(gb_per_s, _STAGING_GB_PER_S)
+            if not waits and size_bytes > _INLINE_BYTES:
+                label, waits = f"{label}, of memory that is not pinned", True
         launch = Launch(label, self.launch_s, {"bus": size_bytes / gb_per_s / 1e9})
         launch.counts["bus_bytes"] = size_bytes
         return launch.waiting() if waits else launch

@@ -67,7 +67,7 @@ def _matrices(call: Call) -> Iterator[Kernel]:
     loaded = depth * (rows * parts(columns, width) + columns * parts(rows, height)) + rows * columns
     pieces = batch * loaded * left.element_size() / grain
     slower = _OLDER if call.card.capability >= _HOPPER else 1
-    yield kernel._replace(flops=kernel.flops * slower, elements=pieces / 2)
+    yield kernel._replace(flops=kernel.flops * slower, elements=pieces / 2, is_unaligned=True)
 
 
 @rule("_grouped_mm", "_scaled_grouped_mm")
