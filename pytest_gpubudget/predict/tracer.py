@@ -103,10 +103,7 @@ class Tracer(Tracker):
         operator = Operator(func)
         operator.parts = self.composites.parts_of(func) or operator.parts
         operator.kernel, operator.rule = widening(func, operator.kernel), kernels.rule_for(func)
-        operator.pricing, operator.switch = (
-            self.launcher.pricing(operator),
-            switch_of(operator),
-        )
+        operator.pricing, operator.switch = self.launcher.pricing(operator), switch_of(operator)
         operator.reads_options = calls.takes_options(operator)
         return operator
 

@@ -25,15 +25,7 @@ _NO_TRAFFIC = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empt
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "take"}
 # How many of these there are depends on the mode.
 _UNCOUNTED = {"detach", "lift_fresh", "alias"}
-#: The commonest operators, which Python's own bindings reach sooner.
-_METHODS: dict[str, Callable[..., Any]] = {
-    "aten::t": Tensor.t,
-    "aten::detach": Tensor.detach,
-    "aten::mm": Tensor.mm,
-    "aten::addmm": Tensor.addmm,
-    "aten::relu": Tensor.relu,
-    "aten::sum.dim_IntList": Tensor.sum,
-}
+_METHODS = {"aten::t": Tensor.t, "aten::detach": Tensor.detach}
 #: What derivatives do in place: all of them, or those whose name starts so.
 _IN_PLACE = {"add", "index_add", "index_put", "scatter", "scatter_add"}
 _IN_PLACE_ONLY_IN = {

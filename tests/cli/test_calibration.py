@@ -37,7 +37,7 @@ def test_the_printed_lines_predict_what_was_measured(predicting, capability, tfl
         @pytest.mark.gpu_budget(fake=True)
         def test_it(profiler):
             a, x = torch.empty(8192, 8192, device="cuda"), torch.empty(2**28, device="cuda")
-            half, host, small = a.half(), torch.empty(2**28), x[:1]
+            half, host, small = a.half(), torch.empty(2**28, pin_memory=True), x[:1]
             profiler(lambda: a @ a)
             profiler(lambda: half @ half)
             profiler(x.relu_)

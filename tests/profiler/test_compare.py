@@ -26,7 +26,8 @@ def test_the_verdicts_are_those_of_the_gate(suite, gpubudget):
     for knobs, failing in (
         ({"PACE": 1.5}, set()),
         ({"MS": 12}, {"time"}),
-        ({"SIZE": 30, "MS": 5}, {"budget", "memory", "work"}),
+        ({"SIZE": 30}, {"budget", "memory", "work"}),
+        ({"SIZE": 30, "MS": 3}, {"budget", "memory"}),
     ):
         gate = suite.check(**knobs)
         status, found, text = compared(gpubudget, "old.json", "report.json")

@@ -13,7 +13,7 @@ NODES = [
     if path.name != "sentences.py"
     for node in ast.walk(ast.parse(path.read_text()))
 ]
-FIELDS = {*Check.__dataclass_fields__, "excess", "other", "accept", "keep"}
+FIELDS = {*Check.__dataclass_fields__, "excess", "other", "accept", "keep", "record"}
 
 
 def test_each_finding_has_a_sentence_and_gives_it_all_its_facts():

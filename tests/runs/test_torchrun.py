@@ -150,6 +150,8 @@ def test_a_rank_that_dies_or_hangs_fails_the_test(torchrun, trouble, words):
         def test_never_reached():
             pass
     """
-    done = torchrun(source, "--gpu-budget", "--gpu-budget-timeout=5")
+    # torchrun may take seconds to see that a rank has died, which a short limit would forestall.
+    limit_s = 60 if "died" in words else 5
+    done = torchrun(source, "--gpu-budget", f"--gpu-budget-timeout={limit_s}")
     assert done.returncode != 0 and words in done.stdout
     assert {name: test["outcome"] for name, test in done.tests.items()} == {"test_it": "failed"}
