@@ -23,6 +23,8 @@ class Thresholds:
     views: float = 2
     #: A lone step includes the test's assertions, so it may read this many more values.
     assertions: int = 3
+    #: A step that has got faster may gain the syncs of a `GradScaler`, one for each optimizer.
+    scalers_syncs: int = 2
     #: One recompile is how torch.compile learns that a shape varies.
     recompiles: int = 1
     #: Counters that move by little for no fault of the code have to grow by this as well.

@@ -11,11 +11,10 @@ from pytest_gpubudget.model.baseline import ProfileBaseline
 from pytest_gpubudget.model.checks import Check, Finding
 from pytest_gpubudget.model.details import Profile
 from pytest_gpubudget.model.measurement import Measurement
+from pytest_gpubudget.model.thresholds import THRESHOLDS
 
 #: The other counters fail even where they cost a small model nothing.
 _PROXIES = {"operators", "flops", "bytes", "plain_flops", "transposes"}
-#: But for the syncs of a `GradScaler`, which has one for each optimizer.
-_SCALERS_SYNCS = 2
 
 
 def has_improved(measurement: Measurement, checks: Sequence[Check]) -> bool:
@@ -35,7 +34,8 @@ def work(check: Check) -> Check:
 
 def _is_priced(counter: Finding) -> bool:
     if (name := counter.facts.get("name")) in ("syncs", "gpu_syncs"):
-        return bool(counter.facts["new"].median - counter.facts["old"].high <= _SCALERS_SYNCS)
+        added: int = counter.facts["new"].median - counter.facts["old"].high
+        return added <= THRESHOLDS.scalers_syncs
     return name in _PROXIES
 
 

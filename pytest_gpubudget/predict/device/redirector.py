@@ -103,13 +103,13 @@ class Redirector:
             self.before()
         if handler := _HANDLERS.get(func):
             return handler(self, func, args, kwargs)
+        if kwargs.get("pin_memory"):
+            return pinning.marked(self.call(func, args, kwargs | {"pin_memory": False}))
         if func in _FROM_LISTS and args and type(args[0]) in (list, tuple):
             self._read_back(*(each for each in args[0][:_LOOKED_AT] if isinstance(each, Tensor)))
         device = kwargs.get("device")
         if device is None and internals.len_torch_function_stack():
             device = _default_device() if func in device_constructors() else None
-        if kwargs.get("pin_memory"):
-            return pinning.marked(self.call(func, args, kwargs | {"pin_memory": False}))
         if device is None or (where := meaning(device)) is None:
             return self._run(None, func, args, kwargs)
         kwargs = kwargs | {"device": _STANDING_FOR[where]}

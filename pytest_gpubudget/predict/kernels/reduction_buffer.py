@@ -13,7 +13,7 @@ from torch import Tensor
 from pytest_gpubudget.model.cards import Card
 
 _WARP, _BLOCK_THREADS, _VECTOR = 32, 512, 4
-_LEAST_PER_THREAD, MOST_PER_THREAD = 16, 256
+_LEAST_PER_THREAD, _MOST_PER_THREAD = 16, 256
 _LARGEST_OFFSET = 2**31 - 1
 
 #: A size and a stride, in elements.
@@ -62,11 +62,11 @@ def _staging(
     per_thread = math.ceil(inputs / (width * height if along_rows else height))
     grid = math.ceil(outputs // vector / (1 if along_rows else width))
     full_grid = card.multiprocessors * (card.threads_per_multiprocessor // (width * height))
-    if per_thread < MOST_PER_THREAD or grid > full_grid:
+    if per_thread < _MOST_PER_THREAD or grid > full_grid:
         return None
     blocks = max(
         min(math.ceil(full_grid / grid), math.ceil(per_thread / _LEAST_PER_THREAD)),
-        math.ceil(per_thread / MOST_PER_THREAD),
+        math.ceil(per_thread / _MOST_PER_THREAD),
     )
     if blocks == 1:
         return None

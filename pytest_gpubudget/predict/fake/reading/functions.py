@@ -162,8 +162,10 @@ class _Call:
         return self._run()
 
     def formatted(self) -> str:
-        described = self.described()
-        return described if self._tensor.dim() else format(Unknown(), self._args[1])
+        if self._tensor.dim():
+            return self.described()
+        self._wait()
+        return format(Unknown(), self._args[1])
 
     def described(self) -> str:
         self._wait()
