@@ -100,8 +100,8 @@ def _one_pass(call: Call, output: Tensor, writes: str) -> Iterator[Kernel]:
     positions = narrow.numel() // max(1, narrow.shape[1])
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
     if not internals.get_cudnn_enabled():
-        images = len(source) * groups
-        yield from _unfolding(call, (outputs, positions // len(source), inputs * taps), images)
+        in_an_image, images = math.prod(narrow.shape[2:]), len(source) * groups
+        yield from _unfolding(call, (outputs, in_an_image, inputs * taps), images)
         return
     if precision in ("half", "tf32"):
         grain = VECTOR_BYTES // weight.element_size()
