@@ -1,6 +1,6 @@
-"""Error rates of the rule for exact figures whose steps differ, on simulated steps.
+"""Error rates of the rules for counters and peaks whose steps differ, on simulated steps.
 
-python benchmarks/varying_steps.py    # about two minutes
+python benchmarks/varying_steps.py    # about five minutes
 """
 
 import math
@@ -8,13 +8,19 @@ import random
 import statistics
 from itertools import accumulate
 
+from msgspec.structs import replace
 from tabulate import tabulate
 
-from pytest_gpubudget.gate.rules import steps
+from pytest_gpubudget.gate.rules import memory, steps, work
+from pytest_gpubudget.model.checks import Against
+from pytest_gpubudget.model.details import Composition, Sample
+from pytest_gpubudget.model.measurement import COUNTERS, Count, Measurement, Memory, Work
+from pytest_gpubudget.model.settings import Settings
 from pytest_gpubudget.model.thresholds import THRESHOLDS
 from pytest_gpubudget.model.units import Margin
 
 TRIALS, NUMBERS = 2000, (2, 4, 9, 19, 64)
+MODEL_BYTES = 100 * 2**20
 
 
 def episodes(rng, number):
@@ -53,6 +59,40 @@ def failures(draw, change, number):
     return f"{failed / TRIALS:.1%}"
 
 
+#: Whether the batches are drawn anew, and what becomes of their memory.
+GROWTHS = {
+    "unchanged, other batches": (True, 1),
+    "+15%, the same batches": (False, 1.15),
+    "twice, other batches": (True, 2),
+}
+
+
+def measured(lengths, factor):
+    """Of a model of 100 MiB. Work follows a batch's length, and part of its memory the square."""
+    peaks = [MODEL_BYTES + round(factor * 2**20 * (n + n * n / 500)) for n in lengths]
+    counts = dict.fromkeys(COUNTERS, Count.of(lengths[1:]))
+    first = dict.fromkeys(COUNTERS, lengths[0])
+    return Measurement(
+        "",
+        Memory(max(peaks)),
+        work=Work(len(lengths) - 1, counts, None, {}, {}, {}, first=first),
+        composition=Composition("forward", {"parameters": MODEL_BYTES}, (), {}, {}),
+        series=tuple(Sample(n, peak, None, 0, 0, 0, 0) for n, peak in enumerate(peaks, 1)),
+    )
+
+
+def memory_failures(draw, is_redrawn, factor, number):
+    """By this rule, and by the peaks alone."""
+    rng, failed, settings = random.Random(number), [0, 0], Settings()
+    for _ in range(TRIALS):
+        old, anew = draw(rng, number + 1), draw(rng, number + 1)
+        then, now = measured(old, 1), measured(anew if is_redrawn else old, factor)
+        plain = memory.baseline_of(then, settings, "")
+        for n, baseline in enumerate((replace(plain, work=work.baseline_of(then.work, "")), plain)):
+            failed[n] += memory.check(now, settings, baseline, Against("")).verdict == "fail"
+    return "{:.1%} ({:.0%})".format(*(count / TRIALS for count in failed))
+
+
 if __name__ == "__main__":
     rows = [
         (what, kind, *(failures(draw, change, number) for number in NUMBERS))
@@ -60,3 +100,9 @@ if __name__ == "__main__":
         for kind, draw in DRAWS.items()
     ]
     print(tabulate(rows, ("fails", "steps", *NUMBERS), disable_numparse=True))
+    rows = [
+        (what, kind, *(memory_failures(draw, *growth, number) for number in NUMBERS))
+        for what, growth in GROWTHS.items()
+        for kind, draw in DRAWS.items()
+    ]
+    print(tabulate(rows, ("memory fails (by the peak alone)", "steps", *NUMBERS)))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pytest_gpubudget.diagnose import advice, memory, time
-from pytest_gpubudget.gate.rules import budgets, gpu_time, outweighed
+from pytest_gpubudget.gate.rules import batches, budgets, gpu_time, outweighed
 from pytest_gpubudget.gate.trial import Judgement, Trial
 from pytest_gpubudget.model.checks import Finding
 from pytest_gpubudget.model.measurement import Measurement
@@ -90,6 +90,9 @@ def _weigh(trial: Trial) -> None:
     checks = trial.judgement.checks
     better = {m.name: m for m in trial.judgement.measurements if outweighed.has_improved(m, checks)}
     for index, check in enumerate(checks):
+        if check.verdict == "fail" and check.kind == "time":
+            chance = trial.chance.get(check.measurement or "", 0.0)
+            check = checks[index] = batches.time(check, chance, trial.settings.slowdown or 0)
         if check.verdict != "fail" or (own := better.get(check.measurement or "")) is None:
             continue
         if check.finding.reason == "more_work":

@@ -7,7 +7,7 @@ from typing import NoReturn, Protocol
 from msgspec import structs
 
 from pytest_gpubudget.diagnose import memory as causes
-from pytest_gpubudget.gate.rules import gpu_time, leak, memory, threads, work
+from pytest_gpubudget.gate.rules import batches, gpu_time, leak, memory, threads, work
 from pytest_gpubudget.gate.rules.evidence import TimedRuns
 from pytest_gpubudget.model.baseline import (
     CompositionBaseline,
@@ -90,6 +90,8 @@ class Trial:
         #: What a failure is explained against, by measurement.
         self.old_composition: dict[str, CompositionBaseline | None] = {}
         self.old_profile: Callable[[str], ProfileBaseline | None] = lambda name: None
+        #: By measurement: the share by which batches that were drawn anew may have slowed it.
+        self.chance: dict[str, float] = {}
         self._instrumented: dict[bool, Measured | RunError] = {}
         timed = ((m, m.run) for m in measurements if m.run is not None)
         self.samples = [
@@ -203,6 +205,7 @@ class Trial:
                 work.check(name, measurement.work, settings.work, baseline.work, self.against)
             )
         if baseline is not None:
+            self.chance[name] = batches.chance_of_a_slowdown(measurement, baseline)
             self._compare_gpu_time(measurement, baseline.gpu_time)
 
     def _compare_gpu_time(self, measurement: Measurement, old: GpuTimeBaseline | None) -> None:

@@ -21,6 +21,8 @@ class Thresholds:
     many_steps: int = 10
     #: Steps that differ fail if none has shrunk, and chance would make them grow so this rarely.
     steps_alpha: float = 0.01
+    #: The standard errors by which other batches may move a mean step.
+    deviations: float = 3
     #: What a counter has to gain in a mean step: about one in each, and not a log now and then.
     least_count: float = 0.75
     #: Operators that grow by views alone fail from this factor.

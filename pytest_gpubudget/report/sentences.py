@@ -27,6 +27,7 @@ _WHERE, _GPU = "{worst:?, on $}", "{gpu:?, predicted for $}"
 _AGAIN = "record it again with --update-baselines"
 _FULL_RUNS = "--gpu-budget-full-runs records enough for a verdict"
 _BY_CHANCE = "in too few of the steps to tell that from other batches or a rare event"
+_REDRAWN = "They seem to be drawn from other random numbers: give your data a generator of its own"
 _IN_TURNS = "not gated, as a step now has a turn of each optimizer{record}"
 _UNTIMED = "Step time was not compared:"
 _TRACED = "it ran under coverage or a debugger, which changes its speed"
@@ -80,6 +81,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "same_memory": "Memory matches {other}: {figures}",
     "shrank": "Memory improved: {figures}.{keep}",
     "grew": "Memory grew against {other}: {figures}",
+    "peak_of_other_batches": "Memory grew, but only by batches that are larger than any in "
+    "{other}: {figures}. " + _REDRAWN,
     "growth_fails": "Growth fails from {size:size}.{accept}",
     "more_parameters": "The rules of prediction have changed too, but the model's parameters are "
     "×{ratio:.1f}.",
@@ -143,6 +146,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "time_improved": "Step time improved: {figures}.{keep}",
     "slower": "Slower than {other}: step time {figures}",
     "slowdown_fails": "A slowdown fails from {floor:percent}.{accept}",
+    "time_of_other_batches": "{slower}. Larger batches could explain that. " + _REDRAWN,
     "beyond_noise": "No noise explains that, so it fails without more runs: {why}",
     "far_slower": "Slower than {other}: step time " + _TIMES + ", ×{ratio:.1f}"
     "{was_tracked:?, tracking included}{torch:version}",

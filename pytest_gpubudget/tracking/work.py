@@ -164,6 +164,7 @@ class StepCounts:
             steps=len(steps),
             is_second=len(self._steps) == 2,
             counts=counts,
+            first={name: self._steps[0][name] for name in COUNTERS if len(self._steps) > 1},
             recompiles=sum(step["recompiles"] for step in steps) if knows_recompiles else None,
             calls={name: round(times / len(steps), 1) for name, times in sorted(calls.items())},
             lines=lines,

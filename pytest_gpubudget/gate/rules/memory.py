@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from pytest_gpubudget.gate.rules import budgets
+from pytest_gpubudget.gate.rules import batches, budgets
 from pytest_gpubudget.model.baseline import GarbageBaseline, MemoryBaseline
 from pytest_gpubudget.model.checks import Against, Check, Finding, verdict_of_change
 from pytest_gpubudget.model.measurement import Measurement, Memory, Metric
@@ -68,6 +68,8 @@ def _check(
     if baseline is None:
         return result("no-baseline", Finding("no_memory_baseline", others=None))
     metric = _shared_metric(memory, baseline, settings)
+    if batches.redrawn(measurement, baseline):
+        metric = "allocated"  # What is reserved beyond that depends on their order.
     peak, old = memory.peak(metric), baseline.peak(metric)
     if peak is None or old is None:
         return result("inconclusive", Finding("uncompared", why=memory.unavailable[metric]))
@@ -88,6 +90,9 @@ def _check(
         is_chance=is_chance,
     )
     if verdict == "fail" and not is_chance:
+        if peak - old - batches.added_bytes(measurement, baseline) < threshold:
+            finding = Finding("peak_of_other_batches", figures=figures)
+            return result("inconclusive", finding, is_noise=True)
         notes = (Finding("growth_fails", size=threshold),)
         failed = result("fail", Finding("grew", figures=figures), notes=notes)
         return budgets.with_circumstances(failed, memory, peak - old - threshold + 1)
@@ -103,8 +108,9 @@ def _check(
 def _check_reserve(measurement: Measurement, baseline: MemoryBaseline) -> Check | None:
     """A failure, if much more is reserved beside the tensors, which can make a card run out too."""
     memory, then = measurement.memory, baseline.peak_reserved_bytes
-    # What the collector or another stream holds up decides by chance which blocks are free.
-    is_chance = baseline.garbage or (memory.source == "measured" and memory.worst)
+    # The collector, another stream and the order of the batches decide which blocks are free.
+    is_chance = bool(baseline.garbage or (memory.source == "measured" and memory.worst))
+    is_chance = is_chance or batches.redrawn(measurement, baseline) is not None
     is_unlike = memory.inherited_bytes or _unseen_by(baseline, memory, "reserved")
     if not (then and (now := memory.peak_reserved_bytes)) or is_chance or is_unlike:
         return None

@@ -7,7 +7,7 @@ chance, and a harmless change may then draw other batches.
 import math
 from collections.abc import Sequence
 from itertools import combinations, permutations
-from statistics import fmean, median_low
+from statistics import correlation, fmean, median_low
 from typing import NamedTuple
 
 from pytest_gpubudget.model.checks import Verdict, verdict_of_change
@@ -19,6 +19,8 @@ from pytest_gpubudget.stats.shuffling import chance_of_growth
 _STORED = 32
 #: Steps that are so close did the same work.
 _ALIKE = 1e-3
+#: Rows that correlate so well are of the same batches, at another cost.
+_IN_STEP = 0.999
 
 
 class Steps(NamedTuple):
@@ -86,6 +88,17 @@ def change(old: Steps, new: Steps, margin: Margin, least: float = 0) -> Change:
     return found
 
 
+def are_redrawn(old: Steps, new: Steps, margin: Margin) -> bool:
+    """Whether most steps have other batches, which chance can have made as heavy as they are."""
+    then, now = _pairs(old, new)
+    grew = [b > a for a, b in zip(then, now, strict=True) if not math.isclose(a, b, rel_tol=_ALIKE)]
+    if 2 * len(grew) <= len(then) or change(old, new, margin).verdict == "fail":
+        return False
+    if (any(grew) and not all(grew)) or min(len({*then}), len({*now})) < 3:
+        return not _are_in_proportion(then, now)
+    return correlation(then, now) < _IN_STEP
+
+
 def _bounds(old: Steps, new: Steps) -> tuple[float, float]:
     """The most that chance would make of the baseline's steps, and what to hold against that."""
     if min(old.number, new.number) < THRESHOLDS.many_steps:
@@ -111,13 +124,17 @@ def _is_no_chance(then: Sequence[float], now: Sequence[float], margin: Margin) -
     if len(then) < 2 or "improved" in verdicts:
         return False
     # Chance could draw the same steps again, but hardly their proportions or their order.
-    factor = sum(now) / sum(then) if any(then) else 0
-    if all(math.isclose(a * factor, b, rel_tol=_ALIKE) for a, b in zip(then, now, strict=True)):
+    if _are_in_proportion(then, now):
         return True
     has_twins = any(math.isclose(*pair, rel_tol=_ALIKE) for pair in combinations(then, 2))
     if has_twins and _follows(then, now, margin) and _follows(now, then, margin):
         return True
     return chance_of_growth(then, now, margin.share) <= THRESHOLDS.steps_alpha
+
+
+def _are_in_proportion(then: Sequence[float], now: Sequence[float]) -> bool:
+    factor = sum(now) / sum(then) if any(then) else 0
+    return all(math.isclose(a * factor, b, rel_tol=_ALIKE) for a, b in zip(then, now, strict=True))
 
 
 def _follows(one: Sequence[float], other: Sequence[float], margin: Margin) -> bool:

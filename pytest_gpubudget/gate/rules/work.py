@@ -60,7 +60,7 @@ def _changes(work: Work, threshold: float, old: WorkBaseline) -> dict[str, steps
             Margin(max(threshold, THRESHOLDS.segments) if name == "segments" else threshold),
             least.get(name, THRESHOLDS.least_count),
         )
-        for name, (then, now) in _gated(work, old).items()
+        for name, (then, now) in gated(work, old).items()
     }
     operators = changes["operators"]
     if operators.now > operators.then and _is_only_views(work, old, Margin(threshold)):
@@ -169,7 +169,7 @@ def update(
     if old is None:
         return new, result(Finding("work_new", operators=work.counts["operators"].median))
     least, most = 1 - THRESHOLDS.unchanged, 1 + THRESHOLDS.unchanged
-    pairs, changes = _gated(work, old), _changes(work, threshold, old)
+    pairs, changes = gated(work, old), _changes(work, threshold, old)
     moved = list(_recompiles(work, threshold, old).values()) + [
         _counter(name, changes.get(name) or steps.Change("pass", then.median, now.median))
         for name, (then, now) in pairs.items()
@@ -194,7 +194,7 @@ def _steps_of(work: Work) -> dict[str, steps.Steps]:
     return {n: steps.Steps(work.steps, c.low, c.median, c.high, c.each) for n, c in counts.items()}
 
 
-def _gated(work: Work, old: WorkBaseline) -> dict[str, tuple[steps.Steps, steps.Steps]]:
+def gated(work: Work, old: WorkBaseline) -> dict[str, tuple[steps.Steps, steps.Steps]]:
     """The counters that both have, then and now."""
     counts, now = old.counts, _steps_of(work)
     if old.by_line is not None:
