@@ -1,13 +1,13 @@
 """Which lines, layers and kernels have made the predicted GPU time grow, and why."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, get_args
 
-from pytest_gpubudget.model.baseline import GpuTimeBaseline
+from pytest_gpubudget.model.baseline import GpuTimeBaseline, StageBaseline
 from pytest_gpubudget.model.checks import Finding
-from pytest_gpubudget.model.gpu_time import Cost, GpuTime, LineCost, Reason
+from pytest_gpubudget.model.gpu_time import Cost, GpuTime, LineCost, Reason, Stage
 
 #: How many of each a baseline has, and how many a message names.
 _STORED = {"reasons": len(get_args(Reason)), "lines": 12, "layers": 4, "kernels": 8}
@@ -16,24 +16,48 @@ _SHOWN = {"lines": 3, "layers": 1, "kernels": 2}
 _NEGLIGIBLE = 0.1
 
 
-def _parts(now: GpuTime) -> dict[str, Mapping[Any, Cost]]:
+def _by_source(lines: Iterable[LineCost]) -> dict[str, Cost]:
     """Lines go by their text, so that moving one changes nothing."""
-    lines: dict[str, Cost] = {}
-    for each in now.lines:
-        before = lines.get(each.source, Cost(0, 0))
-        lines[each.source] = Cost(*(a + b for a, b in zip(before, each.cost, strict=True)))
+    costs: dict[str, Cost] = {}
+    for each in lines:
+        before = costs.get(each.source, Cost(0, 0))
+        costs[each.source] = Cost(*(a + b for a, b in zip(before, each.cost, strict=True)))
+    return costs
+
+
+def _parts(now: GpuTime) -> dict[str, Mapping[Any, Cost]]:
+    lines = _by_source(now.lines)
     return {"reasons": now.reasons, "lines": lines, "layers": now.layers, "kernels": now.kernels}
+
+
+def in_ms(cost: Cost) -> tuple[float, float]:
+    return float(f"{cost.busy_s * 1e3:.3g}"), float(f"{cost.step_s * 1e3:.3g}")
 
 
 def stored(now: GpuTime) -> dict[str, Any]:
     """The parts of a baseline, in milliseconds."""
     return {
-        part: {
-            name: tuple(float(f"{seconds * 1e3:.3g}") for seconds in cost)
-            for name, cost in islice(costs.items(), _STORED[part])
-        }
+        part: {name: in_ms(cost) for name, cost in islice(costs.items(), _STORED[part])}
         for part, costs in _parts(now).items()
     }
+
+
+def stored_lines(lines: Iterable[LineCost]) -> dict[str, tuple[float, float]]:
+    return {source: in_ms(cost) for source, cost in _by_source(lines).items()}
+
+
+def of_a_stage(now: Stage, old: StageBaseline, figure: int) -> Iterator[Finding]:
+    """The lines at which it grew. `figure` is an index into a `Cost`."""
+    grown = {
+        source: cost[figure] - old.lines.get(source, (0, 0))[figure] / 1e3
+        for source, cost in _by_source(now.lines).items()
+    }
+    for source in sorted(grown, key=grown.__getitem__, reverse=True)[: _SHOWN["lines"]]:
+        if (seconds := grown[source]) > _NEGLIGIBLE * max(0, *grown.values()):
+            at = next(each for each in now.lines if each.source == source)
+            why = _reason(at, dict.fromkeys(at.reasons, seconds), figure)
+            facts = {"part": "line", "seconds": seconds, "is_growth": True}
+            yield Finding("gpu_line", line=at.line, source=source, why=why, **facts)
 
 
 def of(now: GpuTime, old: GpuTimeBaseline | None, of_the_step: bool) -> Iterator[Finding]:

@@ -51,6 +51,8 @@ class Inspection:
         """Of the counters and the predicted time of the step that has begun."""
         if self._tracker is not None:
             self._tracker.lone_step = LoneStep(self._begin_again)
+        if self._gpu is not None:
+            self._gpu.is_of_a_body = True
 
     def _begin_again(self) -> None:
         if self._gpu is not None:
@@ -92,6 +94,8 @@ class Inspection:
 
     def close(self, measurement: Measurement, has_ended: bool) -> Measurement:
         self._end_lone_step()
+        if self._tracker is not None:
+            self._tracker.backlog.catch_up()
         if self._counts is not None:
             self._counts.discard()
         return replace(

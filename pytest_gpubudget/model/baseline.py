@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from pytest_gpubudget.model.details import Category
-from pytest_gpubudget.model.gpu_time import Spread
+from pytest_gpubudget.model.gpu_time import Spread, When
 from pytest_gpubudget.model.measurement import COUNTERS, LINE_COUNTERS, Bytes, Count, Manner, Metric
 
 FileKind = Literal["memory", "time"]
@@ -38,6 +38,13 @@ class ProfileBaseline(_Stored, frozen=True):
     settings: dict[str, str]
 
 
+class StageBaseline(_Stored, frozen=True):
+    #: Milliseconds of the card's work, and in all.
+    ms: tuple[_Amount, _Amount]
+    flops: _Several
+    lines: dict[str, tuple[_Amount, _Amount]]
+
+
 class GpuTimeBaseline(_Stored, frozen=True):
     model: str
     torch: str
@@ -53,6 +60,7 @@ class GpuTimeBaseline(_Stored, frozen=True):
     #: Where the steps differ: those in order, or the means of neighbours among them.
     each_step_ms: tuple[_Amount, ...] = ()
     each_busy_ms: tuple[_Amount, ...] = ()
+    stages: dict[When, StageBaseline] = {}
 
     def __post_init__(self) -> None:
         for ends in (self.step_ms, self.busy_ms):

@@ -1,6 +1,6 @@
 """A step's predicted time on a card, and what it is made of. Times are in seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
@@ -19,6 +19,8 @@ Reason = Literal[
     "syncs",
     "segments",
 ]
+#: Where a stage lies, from the loop.
+When = Literal["before", "after"]
 Lane = Literal["host", "card", "link"]
 _Amount = Annotated[float, Meta(ge=0, lt=1e24)]
 
@@ -45,6 +47,15 @@ class LineCost:
     source: str
     cost: Cost
     reasons: dict[Reason, Cost]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A model's work outside the counted steps: until the end of the first, or after the last."""
+
+    cost: Cost
+    flops: Annotated[int, Meta(gt=0)]
+    lines: tuple[LineCost, ...]
 
 
 @dataclass(frozen=True)
@@ -97,3 +108,5 @@ class GpuTime:
     #: Of each step in order, if they differ.
     each_step_s: tuple[_Amount, ...] = ()
     each_busy_s: tuple[_Amount, ...] = ()
+    #: Only of a test's body.
+    stages: dict[When, Stage] = field(default_factory=dict)

@@ -28,6 +28,10 @@ _AGAIN = "record it again with --update-baselines"
 _FULL_RUNS = "--gpu-budget-full-runs records enough for a verdict"
 _BY_CHANCE = "in too few of the steps to tell that from other batches or a rare event"
 _REDRAWN = "They seem to be drawn from other random numbers: give your data a generator of its own"
+_STAGE = (
+    "predicted for {gpu}: {is_work:?the card's work }{then:time} → {now:time}, "
+    "×{ratio:.1f} for each FLOP"
+)
 _IN_TURNS = "not gated, as a step now has a turn of each optimizer{record}"
 _UNTIMED = "Step time was not compared:"
 _TRACED = "it ran under coverage or a debugger, which changes its speed"
@@ -193,6 +197,10 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "gpu_faster": "Faster on the GPU than {other}, {figures}.{keep}",
     "gpu_slower": "Slower on the GPU than {other}, {figures}",
     "gpu_busier": "More work for the GPU than in {other}, though the host has less, {figures}",
+    "slower_before": "Slower on the GPU than {other} until the first step ends, " + _STAGE,
+    "slower_after": "Slower on the GPU than {other} after the last step, " + _STAGE,
+    "stage_fails": "Outside the counted steps, a slowdown fails from ×{factor:g}.{accept}",
+    "stages_moved": "GPU time outside the counted steps recorded" + _GPU,
     "time_outweighed": "The CPU's time is not judged, as its kernels say nothing of a GPU's, and "
     "the predicted step has improved. {slower}",
     "gpu_time_new": "GPU step none → {value:time}" + _GPU,

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from pytest_gpubudget.tracking.internals import get_sequence_nr
-from pytest_gpubudget.tracking.ledger import CallSite
+from pytest_gpubudget.tracking.ledger import CallSite, Line
 
 
 class LoneStep:
@@ -18,7 +18,7 @@ class LoneStep:
         self._begin_again: Callable[[], None] | None = begin_again
         #: The autograd nodes so far. A model need not be a module.
         self._nodes = get_sequence_nr()
-        self._assertions: dict[str, frozenset[int]] = {}
+        self._assertions = Assertions()
 
     def includes(self, site: CallSite, phase: str) -> bool:
         is_in_a_model = site.module is not None or phase != "forward"
@@ -27,10 +27,20 @@ class LoneStep:
             begin_again()
         if is_in_a_model or site.line is None or self._begin_again is not None:
             return True
-        file, number = site.line
-        if file not in self._assertions:
-            self._assertions[file] = _assertions("".join(linecache.getlines(file)))
-        return number not in self._assertions[file]
+        return site.line not in self._assertions
+
+
+class Assertions:
+    """The lines at which the user's code asserts something."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[str, frozenset[int]] = {}
+
+    def __contains__(self, line: Line) -> bool:
+        file, number = line
+        if file not in self._by_file:
+            self._by_file[file] = _assertions("".join(linecache.getlines(file)))
+        return number in self._by_file[file]
 
 
 @lru_cache(maxsize=64)

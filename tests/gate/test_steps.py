@@ -275,3 +275,48 @@ def test_batches_that_are_drawn_anew_hardly_ever_fail():
     pairs = [[rng.choices(range(16, 512), k=9) for _ in range(2)] for _ in range(300)]
     assert sum(sum(new) > 1.1 * sum(old) for old, new in pairs) > 90
     assert sum(judged(*pair) == "fail" for pair in pairs) <= 0.02 * len(pairs)
+
+
+ROLLOUT = """
+        with torch.no_grad():
+            for _ in range({calls}):
+                forward(model, {rows}).item()  # Outside the loop.
+"""
+UPDATES = """
+        for _ in range(3):
+            forward(model, 64).backward()
+            optimizer.step()
+"""
+SPLIT = ROLLOUT.format(calls="160 if CHANGED else 10", rows="4 if CHANGED else 64")
+LONGER = ROLLOUT.format(calls="160 if CHANGED else 10", rows=64)
+SAME = ROLLOUT.format(calls=10, rows=64)
+SAVING = """
+        if CHANGED:
+            for _ in range(9):
+                [weight.cpu() for weight in model.parameters()]
+"""
+ASSERTING = """
+                for _ in range(int(20 * CHANGED)):
+                    assert model[0].weight.isfinite().sum().shape == ()
+"""
+AROUND = {
+    "a rollout in small batches": (SPLIT + UPDATES, "until the first step ends"),
+    "an evaluation in small batches": (UPDATES + SPLIT, "after the last step"),
+    "a longer rollout": (LONGER + UPDATES, None),
+    "a longer evaluation": (UPDATES + LONGER, None),
+    "a new evaluation": (UPDATES + ROLLOUT.format(calls="160 if CHANGED else 0", rows=4), None),
+    "saving before and after it": (UPDATES + SAVING + SAME + SAVING, None),
+    "assertions in it": (UPDATES + SAME + ASSERTING, None),
+}
+
+
+@pytest.mark.parametrize(("body", "where"), AROUND.values(), ids=AROUND)
+def test_work_around_the_loop_fails_if_each_flop_takes_far_longer(predicting, body, where):
+    test = changed(predicting, body)
+    check = test.by_kind["gpu_time"]
+    assert (test.outcome, check["change"]) == ("failed" if where else "passed", pytest.approx(0))
+    if where:
+        assert where in check["message"]
+        assert "return model(torch.ones(" in check["message"].splitlines()[1]
+        predicting.update(CHANGED=1)
+        assert predicting.check(CHANGED=1).ret == 0

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_gpubudget.diagnose import gpu_time as causes
-from pytest_gpubudget.gate.rules import steps
+from pytest_gpubudget.gate.rules import stages, steps
 from pytest_gpubudget.model.baseline import GpuTimeBaseline
 from pytest_gpubudget.model.checks import Against, Check, Finding, Verdict, verdict_of_change
 from pytest_gpubudget.model.gpu_time import GpuTime, Spread
@@ -14,6 +14,19 @@ from pytest_gpubudget.model.units import Margin
 
 
 def check(name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: Against) -> Check:
+    """Of the steps; if those do not fail, of what precedes and follows them."""
+    found = _check_steps(name, now, floor, old, against)
+    if found.verdict == "fail" or against.is_other_torch(old.torch):
+        return found
+    for finding, *lines in stages.slower(now, old.stages, floor):
+        notes = (*lines, Finding("stage_fails", factor=THRESHOLDS.stages))
+        return replace(found, verdict="fail", finding=finding, notes=notes, is_noise=False)
+    return found
+
+
+def _check_steps(
+    name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: Against
+) -> Check:
     """The card's work is judged beside the step, as a small model's step is bound by the host."""
     step, work = _changes(now, old, Margin(floor))
     result = partial(_check, name, step.now, step.then)
@@ -82,6 +95,7 @@ def baseline_of(now: GpuTime, torch: str) -> GpuTimeBaseline:
         **causes.stored(now),
         each_step_ms=each_step_ms,
         each_busy_ms=each_busy_ms,
+        stages=stages.baseline_of(now),
     )
 
 
@@ -104,6 +118,8 @@ def update(
     ]
     if any(verdict_of_change(then, seconds, margin) != "pass" for then, seconds in pairs):
         return new, result(Finding("gpu_time_moved", gpu=now.gpu))
+    if stages.has_moved(old.stages, new.stages):
+        return new, result(Finding("stages_moved", gpu=now.gpu))
     is_same = (old.model, old.torch) == (new.model, new.torch)
     is_same = is_same and all(each.is_known for each in _stored_steps(old))
     return old if is_same else new, result(Finding("gpu_time_kept", gpu=now.gpu))

@@ -7,9 +7,10 @@ import torch
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.device import pinning
+from pytest_gpubudget.predict.time.accounts import Placed
 from pytest_gpubudget.predict.time.kernel import Kernel
 from pytest_gpubudget.predict.time.launches import Invocation, Launch, Launches
-from pytest_gpubudget.predict.time.timeline import GpuSteps, Placed
+from pytest_gpubudget.predict.time.timeline import GpuSteps
 from pytest_gpubudget.predict.time.traffic import Traffic
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.ledger import Use

@@ -63,7 +63,7 @@ class Launch:
 
     __slots__ = (
         *("busy_s", "counts", "host_reason", "host_s", "kernels", "label", "largest", "link_s"),
-        *("is_prefetched", "link_reason", "not_derived", "reasons", "waits"),
+        *("flops", "is_prefetched", "link_reason", "not_derived", "reasons", "waits"),
     )
 
     def __init__(self, label: str, host_s: float, reasons: dict[Reason, float]) -> None:
@@ -72,6 +72,8 @@ class Launch:
         self.reasons, self.busy_s = reasons, sum(reasons.values())
         self.host_reason: Reason = "launches"
         self.kernels: tuple[Kernel, ...] = ()
+        #: Without the padding of its kernels' tiles.
+        self.flops = 0
         #: The host goes on only once the card has done this and all before it.
         self.waits = False
         #: Of a collective or a copy, which the card's kernels do not have to wait for.
@@ -113,8 +115,10 @@ class Launches:
             has_tf32 = allows_tf32("conv" if is_cudnns else "matmul")
             call = Call(seen.given, inputs, outputs, self.card, has_tf32)
             launch = known.launch = self.of_call(operator, call)
-            if operator.flops is not None and "tensor_cores" not in launch.reasons:
-                launch.counts["plain_flops"] = operator.flops(seen.args, seen.result)
+            if operator.flops is not None:
+                launch.flops = operator.flops(seen.args, seen.result)
+                if "tensor_cores" not in launch.reasons:
+                    launch.counts["plain_flops"] = launch.flops
         return launch
 
     def of_call(self, operator: Operator, call: Call) -> Launch:

@@ -4,51 +4,24 @@ import hashlib
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable
+from itertools import islice
 
-from pytest_gpubudget.model.gpu_time import Cost, GpuTime, LineCost, Reason, Spread, Stretch
+from pytest_gpubudget.model.gpu_time import GpuTime, Reason, Spread, Stage, Stretch, When
 from pytest_gpubudget.predict.kernels import COMPILED
-from pytest_gpubudget.predict.time import drawing
+from pytest_gpubudget.predict.time import drawing, stages
+from pytest_gpubudget.predict.time.accounts import Placed, Totals, line_cost, rounded, spent
 from pytest_gpubudget.predict.time.gains import Gains
 from pytest_gpubudget.predict.time.launches import VERSION, Launch, Launches
-from pytest_gpubudget.tracking import frames
 from pytest_gpubudget.tracking.ledger import Line
 from pytest_gpubudget.tracking.work import MAX_STEPS
 
 #: The real time of the card's work, and that of the host's, over the predicted. The first covers
 #: nine in ten of the published steps. Hosts differ more, and run the user's Python too.
 CARD_RANGE, HOST_RANGE = (0.7, 1.4), (0.1, 1.5)
-#: The lines, layers and kernels that are kept.
-_KEPT = 30
 _MOST_ACCOUNTS, _MOST_DRAWN = 5000, 50_000
 #: A layer counts together with its twins in the other blocks, as `blocks.*.attention`.
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.)")
-
-K = TypeVar("K", bound=Hashable)
-#: A launch with its line, its layer and its phase.
-Placed = tuple[Launch, Line | None, str | None, str]
-
-
-class _Totals(defaultdict[K, list[float]]):
-    """The card's work, and that with its idle time."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda: [0.0, 0.0])
-
-    def add(self, key: K, busy_s: float, idle_s: float) -> None:
-        total = self[key]
-        total[0] += busy_s
-        total[1] += busy_s + idle_s
-
-    def costliest(self, steps: int) -> dict[K, Cost]:
-        """Means of a step. Either figure can earn a place, as the host hides the card's work."""
-        ranks: dict[K, int] = {}
-        for figure in (1, 0):
-            for rank, key in enumerate(sorted(self, key=lambda key: -self[key][figure])):
-                ranks[key] = min(rank, ranks.get(key, rank))
-        kept = sorted(ranks, key=ranks.__getitem__)[:_KEPT]
-        return {key: Cost(*(_rounded(s / steps) for s in self[key])) for key in kept}
 
 
 class GpuSteps:
@@ -58,6 +31,9 @@ class GpuSteps:
         self._launches, self._readers = launches, readers
         #: Of each step: its time, the card's work and the host's.
         self._steps: list[tuple[float, float, float]] = []
+        #: Whether what precedes the loop, and what follows it, is part of the measurement.
+        self.is_of_a_body = False
+        self._first: Stage | None = None
         self._forget()
         self._drawn: tuple[Stretch, ...] = ()
         self._rewind()
@@ -65,10 +41,10 @@ class GpuSteps:
     def _forget(self) -> None:
         #: The calls of each launch, and the idle time that is due to them.
         self._accounts: dict[Placed, list[float]] = {}
-        self._lines: _Totals[Line] = _Totals()
-        self._reasons: defaultdict[Line | None, _Totals[Reason]] = defaultdict(_Totals)
-        self._layers: _Totals[str] = _Totals()
-        self._kernels: _Totals[str] = _Totals()
+        self._lines: Totals[Line] = Totals()
+        self._reasons: defaultdict[Line | None, Totals[Reason]] = defaultdict(Totals)
+        self._layers: Totals[str] = Totals()
+        self._kernels: Totals[str] = Totals()
         self._gains = Gains(self._launches)
         self._not_derived: set[str] = set()
         self._linked_s = 0.0
@@ -88,6 +64,8 @@ class GpuSteps:
         self._needed_s = 0.0
         self._drawing: list[drawing.Launched] | None = None
         self._in_step: dict[Placed, list[float]] = {}
+        #: How many of those there were at the latest launch in a module.
+        self._until_a_module = 0
 
     @property
     def has_a_step(self) -> bool:
@@ -108,6 +86,8 @@ class GpuSteps:
             if (account := in_step.get(key)) is None:
                 account = in_step[key] = [0, 0.0]
             account[0] += 1
+            if layer is not None:
+                self._until_a_module = len(in_step)
             if self._reducing is not None and phase != "backward":
                 self.wait_for(self._reducing)
                 self._reducing = None
@@ -147,6 +127,8 @@ class GpuSteps:
         self.discard()
         if self._link_s > self._card_s:
             self._sending[1] += self._link_s - self._card_s
+        if not self._steps:
+            self._first = self._stage()
         if len(self._steps) == 1:  # The first step builds optimizer state, which later ones do not.
             self._forget()
         self._steps.append((max(self._card_s, self._link_s), self._busy_s, self._launching_s))
@@ -160,16 +142,27 @@ class GpuSteps:
             self._drawn = tuple(drawing.of(self._drawing))
             self._drawing = None
 
+    def _stage(self) -> Stage | None:
+        accounts = islice(self._in_step.items(), self._until_a_module)
+        return stages.of(accounts) if self.is_of_a_body else None
+
+    def _stages(self, step_s: float) -> dict[When, Stage]:
+        """A first step has a stage only if its modules take longer than all of a usual one."""
+        found: dict[When, Stage] = {}
+        if len(self._steps) > 1 and self._first and self._first.cost.step_s > step_s:
+            found["before"] = self._first
+        if self in self._readers and (last := self._stage()):
+            found["after"] = last
+        return found
+
     def discard(self) -> None:
         if self in self._readers:
             self._readers.remove(self)
 
     def _sum_up(self) -> None:
         for (launch, line, layer, phase), (calls, idle_s) in self._accounts.items():
-            busy_s, reasons = calls * launch.busy_s, self._reasons[line]
-            for reason, seconds in launch.reasons.items():
-                reasons.add(reason, calls * seconds, 0.0)
-            reasons.add(launch.link_reason if launch.link_s else launch.host_reason, 0.0, idle_s)
+            busy_s = calls * launch.busy_s
+            self._reasons[line].add_reasons(launch, calls, idle_s)
             if launch.link_reason == "link":
                 self._linked_s += calls * (launch.link_s or launch.reasons.get("link", 0.0))
             self._kernels.add(launch.label, busy_s, idle_s)
@@ -183,13 +176,14 @@ class GpuSteps:
 
     def time(self) -> GpuTime | None:
         """None if no step gave the card anything to do, or if the card's speeds are not known."""
+        steps, card = self._steps[1:] or self._steps, self._launches.card
+        outside = self._stages(statistics.median_low(each[0] for each in steps)) if steps else {}
         self.discard()
         self._sum_up()
-        steps, card = self._steps[1:] or self._steps, self._launches.card
         if card.speeds is None or not any(busy_s for _, busy_s, _ in steps):
             return None
-        count, everywhere = len(steps), _Totals[Reason]()
-        rows = [tuple(map(_rounded, each)) for each in zip(*steps, strict=True)]
+        count, everywhere = len(steps), Totals[Reason]()
+        rows = [tuple(map(rounded, each)) for each in zip(*steps, strict=True)]
         step_s, busy_s, host_s = map(_spread, rows)
         for reasons in self._reasons.values():
             for reason, (busy, whole) in reasons.items():
@@ -208,21 +202,17 @@ class GpuSteps:
             least_s=None if COMPILED in self._not_derived else least_s,
             most_s=None if self._not_derived else most_s,
             not_derived=tuple(sorted(self._not_derived)),
-            reasons=_spent(everywhere.costliest(count)),
+            reasons=spent(everywhere.costliest(count)),
             lines=tuple(
-                LineCost(
-                    frames.place(*at),
-                    frames.source(*at),
-                    cost,
-                    _spent(self._reasons[at].costliest(count)),
-                )
+                line_cost(at, cost, self._reasons[at].costliest(count))
                 for at, cost in self._lines.costliest(count).items()
             ),
             layers=self._layers.costliest(count),
             kernels=self._kernels.costliest(count),
             gains=self._gains.of_a_step(count, *map(statistics.fmean, rows[1:])),
             timeline=self._drawn,
-            link_s=_rounded(self._linked_s / count),
+            stages=outside,
+            link_s=rounded(self._linked_s / count),
             each_step_s=rows[0] if step_s.low < step_s.high else (),
             each_busy_s=rows[1] if busy_s.low < busy_s.high else (),
         )
@@ -233,17 +223,9 @@ def _range(step_s: float, busy_s: float, host_s: float) -> tuple[float, float]:
     least_s, most_s = (
         max(busy_s * card, host_s * host) for card, host in zip(CARD_RANGE, HOST_RANGE, strict=True)
     )
-    return _rounded(least_s), _rounded(most_s * step_s / max(busy_s, host_s, 1e-12))
-
-
-def _spent(costs: Mapping[Reason, Cost]) -> dict[Reason, Cost]:
-    return {reason: cost for reason, cost in costs.items() if cost.step_s}
+    return rounded(least_s), rounded(most_s * step_s / max(busy_s, host_s, 1e-12))
 
 
 def _spread(seconds: Iterable[float]) -> Spread:
     ordered = sorted(seconds)
     return Spread(ordered[0], statistics.median_low(ordered), ordered[-1])
-
-
-def _rounded(seconds: float) -> float:
-    return round(seconds, 9)
