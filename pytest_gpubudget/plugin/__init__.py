@@ -60,11 +60,12 @@ def _redirect(config: pytest.Config) -> Redirection | None:
     is_wanted = options.asks_to_measure(config) or options.value_of(config, "gpubudget_redirect")
     if not is_wanted or options.PLAIN_VARIABLE in os.environ:
         return None
-    from pytest_gpubudget.plugin import seeding
+    from pytest_gpubudget.plugin.alone import leftovers, seeding
     from pytest_gpubudget.plugin.stand_in import redirection
 
     if options.asks_to_measure(config) and not config.pluginmanager.has_plugin(seeding.NAME):
         config.pluginmanager.register(seeding.Seeding(config), seeding.NAME)
+        config.pluginmanager.register(leftovers.Leftovers(config))
     if not config.pluginmanager.has_plugin(redirection.NAME):
         config.pluginmanager.register(redirection.Redirection(config), redirection.NAME)
     return redirection.of(config)

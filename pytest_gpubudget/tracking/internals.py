@@ -37,6 +37,7 @@ _NAMES = {
         _has_torch_function _is_any_autocast_enabled _len_torch_dispatch_stack
         _len_torch_function_stack _pop_torch_dispatch_stack _pop_torch_function_stack
         _push_on_torch_dispatch_stack _push_on_torch_function_stack _set_cudnn_benchmark
+        _set_cudnn_allow_tf32 _set_cudnn_deterministic _set_cudnn_enabled _set_fp32_precision_setter
         _set_mkldnn_enabled _accelerator_resetPeakStats _cuda_clearCublasWorkspaces
         _cuda_get_conv_benchmark_empty_cache _cuda_hasPrimaryContext _cuda_memoryStats
         _cuda_resetPeakMemoryStats""",
@@ -51,6 +52,7 @@ _NAMES = {
     "torch._decomp.decompositions": "_fused_rms_norm _fused_rms_norm_backward",
     "torch._dynamo.callback:CompilationCallbackHandler": "install_callbacks",
     "torch._dynamo.eval_frame": "skip_code _maybe_set_eval_frame",
+    "torch._dynamo.eval_frame:TorchPatcher": "patch",
     "torch._dynamo.trace_rules": "get_torch_obj_rule_map",
     "torch._dynamo.utils": "counters",
     "torch._dynamo.variables:TorchInGraphFunctionVariable": "_get_handlers",
@@ -120,6 +122,7 @@ _SINCE = {
     "fused_rms_norm_backward": (2, 9),
     "get_fp32_precision_getter": (2, 9),
     "install_callbacks": (2, 7),
+    "set_fp32_precision_setter": (2, 9),
     "swap_data_ptr_": (2, 13),
 }
 _PLACES = {

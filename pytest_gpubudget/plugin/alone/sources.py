@@ -1,0 +1,65 @@
+"""Which of the user's modules a test would import by itself, and what their sources say."""
+
+import ast
+import linecache
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib.util import resolve_name
+from itertools import accumulate
+
+from pytest_gpubudget.tracking.frames import is_users
+
+#: The user's source file, and the package that it is in.
+Module = tuple[str, str]
+
+
+def users(modules: Iterable[object]) -> set[Module]:
+    spaces = (getattr(module, "__dict__", {}) for module in modules)
+    files = ((space.get("__file__"), space.get("__package__") or "") for space in spaces)
+    return {(file, package) for file, package in files if isinstance(file, str) and is_users(file)}
+
+
+def imported_by(roots: Iterable[object]) -> set[Module]:
+    """These and all that they import, even inside a function, of what has been imported so far."""
+    found, new = set[Module](), users(roots)
+    while new:
+        found |= new
+        new = users(sys.modules.get(name) for each in new for name in _imports(*each)) - found
+    return found
+
+
+def mention(modules: Iterable[Module], words: str) -> bool:
+    return any(_mentions(file, words) for file, _ in modules)
+
+
+@cache
+def _mentions(file: str, words: str) -> bool:
+    return re.search(words, _source(file)) is not None
+
+
+def _source(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+@cache
+def _imports(file: str, package: str) -> frozenset[str]:
+    """With the packages that they are in."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They were given when the file was imported.
+            nodes = ast.walk(ast.parse(_source(file)))
+    except (SyntaxError, ValueError):  # It is compiled, or was edited meanwhile.
+        return frozenset()
+    names = [package, *(name for node in nodes for name in _names(node, package))]
+    return frozenset(part for name in names for part in accumulate(name.split("."), "{}.{}".format))
+
+
+def _names(node: ast.AST, package: str) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (each.name for each in node.names)
+    elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
+        module = resolve_name("." * node.level + (node.module or ""), package)
+        yield from (f"{module}.{each.name}" for each in node.names)

@@ -1,0 +1,142 @@
+"""A measured test has the settings of torch that it would have alone."""
+
+import json
+import textwrap
+
+import pytest
+import torch
+
+SEEN = """
+import json, os, torch
+
+def record(name):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    seen = {
+        "tf32": matmul.allow_tf32,
+        "benchmark": cudnn.benchmark,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "anomaly": torch.is_anomaly_enabled(),
+        "float64": torch.get_default_dtype() is torch.float64,
+        "no flash": not torch.backends.cuda.flash_sdp_enabled(),
+        "unchecked": not torch.distributions.Distribution._validate_args,
+    }
+    with open("seen.jsonl", "a") as file:
+        print(json.dumps([name, sorted(key for key, is_on in seen.items() if is_on)]), file=file)
+"""
+CONFTEST = """
+import pytest, torch
+
+@pytest.fixture(scope="session")
+def shared():
+    torch.backends.cuda.enable_flash_sdp(False)
+
+@pytest.fixture
+def record(request):
+    import seen
+    return lambda: seen.record(request.node.name)
+"""
+
+
+def seen_in(suite, files, *args):
+    """By test: the settings that were not torch's defaults."""
+    for name, text in (files | {"conftest": CONFTEST}).items():
+        (path := suite.path / f"{name}.py").parent.mkdir(exist_ok=True)
+        header = "import pytest, torch\nmeasured = pytest.mark.gpu_budget\n"
+        path.write_text(header + textwrap.dedent(text))
+    # Read by name, so that no test's imports seem to set anything.
+    (suite.path / "seen.py").write_text("exec(open('seen.txt').read())")
+    (suite.path / "seen.txt").write_text(SEEN)
+    result = suite.check("-p", "no:randomly", *args, fresh=True)
+    assert result.ret == 0, result.text
+    return dict(map(json.loads, (suite.path / "seen.jsonl").read_text().splitlines()))
+
+
+def test_an_earlier_tests_settings_reach_only_tests_that_are_not_measured(predicting):
+    tests = """
+        def test_leaks(shared):
+            torch.set_float32_matmul_precision("high")
+            torch.use_deterministic_algorithms(True)
+            torch.set_default_dtype(torch.float64)
+            torch.compile(abs, backend="eager")
+
+        @measured
+        def test_after(record):
+            record()
+            torch.autograd.set_detect_anomaly(True)
+
+        @measured
+        def test_with_the_fixture(record, shared):
+            record()
+
+        @measured
+        def test_compiling(record):
+            torch.compile(abs, backend="eager")
+            record()
+
+        def test_unmeasured(record):
+            record()
+    """
+    assert seen_in(predicting, {"test_it": tests}) == {
+        "test_after": [],
+        "test_with_the_fixture": ["no flash"],
+        "test_compiling": ["unchecked"],
+        "test_unmeasured": ["anomaly", "deterministic", "float64", "no flash", "tf32", "unchecked"],
+    }
+
+
+def test_what_an_import_sets_holds_for_the_tests_that_would_import_it(predicting):
+    def file(name, first="", inside="pass"):
+        return f"{first}\n@measured\ndef test_{name}(record):\n    {inside}\n    record()\n"
+
+    files = {
+        "project/__init__": "",
+        "project/train": "torch.backends.cuda.matmul.allow_tf32 = True",
+        "project/api": "from . import train",
+        "project/layers": "",
+        "project/late": "torch.backends.cudnn.benchmark = True",
+        "test_0": file("opposite", "torch.backends.cuda.matmul.allow_tf32 = False"),
+        "test_1": file("first", "import project.train"),
+        "test_2": file("indirect", "from project import api"),
+        "test_3": file("without", "from project import layers"),
+        "test_4": file("same", "torch.set_float32_matmul_precision('high')"),
+        "test_5": file("own", "torch.use_deterministic_algorithms(True)"),
+        "test_6": file("lazy", inside="import project.late"),
+        "test_7": file("lazy_again", inside="from project.late import torch"),
+        "test_8": file("last"),
+    }
+    assert seen_in(predicting, files) == {
+        "test_opposite": [],
+        "test_first": ["tf32"],
+        "test_indirect": ["tf32"],
+        "test_without": [],
+        "test_same": ["tf32"],
+        "test_own": ["deterministic"],
+        "test_lazy": ["benchmark"],
+        "test_lazy_again": ["benchmark"],
+        "test_last": [],
+    }
+
+
+SETTERS = {
+    "the older name": "torch.set_float32_matmul_precision('high')",
+    "the newer name": "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+    "the newer name for all": "torch.backends.fp32_precision = 'tf32'",
+}
+
+
+@pytest.mark.parametrize("setter", SETTERS.values(), ids=SETTERS)
+def test_tf32_in_another_test_moves_no_figure_and_its_loss_fails(predicting, setter):
+    if "fp32_precision" in setter and not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this torch has only the older names")
+    predicting.write(f"""
+        @pytest.mark.gpu_budget(fake=True)
+        @pytest.mark.parametrize("name", ["fast", "plain", "again"])
+        def test_it(name):
+            if name != "plain" and not knob("LOST", 0):
+                {setter}
+            nn.Linear(4096, 4096).cuda()(torch.ones(4096, 4096, device="cuda"))
+    """)
+    predicting.update("-p", "no:randomly", fresh=True).assert_outcomes(passed=3)
+    tests = predicting.check("-k", "not fast", LOST=1).tests
+    assert tests["test_it[plain]"].by_kind["gpu_time"]["change"] == pytest.approx(0, abs=1e-6)
+    assert tests["test_it[again]"].verdicts["gpu_time"] == "fail"
