@@ -59,8 +59,9 @@ class TrackedBackend(ABC, Generic[T]):
         gc.collect(1)
         self._wholes, self._rest_bytes = None, 0
         self._fixture_bytes = self._begin(holdings)
-        del holdings
         tracker = self.tracker
+        tracker.work.inherits = any(holding.inherited for holding in holdings)
+        del holdings
         tracker.ledger.left_behind.clear()
         tracker.before_allocating = self.before_allocating
         try:
@@ -100,7 +101,7 @@ class TrackedBackend(ABC, Generic[T]):
 
     def _count_the_rest(self) -> None:
         """Of what the test has come upon: run alone, it would have built that whole."""
-        ledger = self.tracker.ledger
+        ledger, self.tracker.work.inherits = self.tracker.ledger, True
         with internals.DisableTorchDispatch():
             self._wholes = reach.wholes() if self._wholes is None else self._wholes
         wholes = (w for owner in ledger.left_behind for w in self._wholes.pop(id(owner), ()))

@@ -200,24 +200,28 @@ class Trial:
         if now and then and now.has_set_up and not then.has_set_up:
             judgement.not_checked.append(Finding("lone_step"))
             return
-        if settings.work is not None and measurement.work is not None and baseline is not None:
-            judgement.add(
-                work.check(name, measurement.work, settings.work, baseline.work, self.against)
-            )
-        if baseline is not None:
-            self.chance[name] = batches.chance_of_a_slowdown(measurement, baseline)
-            self._compare_gpu_time(measurement, baseline.gpu_time)
+        if baseline is None:
+            return
+        self.chance[name] = batches.chance_of_a_slowdown(measurement, baseline)
+        checks = []
+        if settings.work is not None and now is not None:
+            checks.append(work.check(name, now, settings.work, then, self.against))
+        checks += filter(None, [self._compare_gpu_time(measurement, baseline.gpu_time)])
+        is_unlike = now and then and now.has_set_up and now.inherits != then.inherits
+        judgement.add(*(map(_of_the_order, checks) if is_unlike else checks))
 
-    def _compare_gpu_time(self, measurement: Measurement, old: GpuTimeBaseline | None) -> None:
+    def _compare_gpu_time(
+        self, measurement: Measurement, old: GpuTimeBaseline | None
+    ) -> Check | None:
         """A baseline that cannot tell fails no test, not even in a strict run."""
         floor, now = self.settings.gpu_slowdown, measurement.gpu_time
         if floor is None or now is None:
-            return
+            return None
         if old is not None and old.model == now.model:
-            self.judgement.add(gpu_time.check(measurement.name, now, floor, old, self.against))
-        else:
-            reason = "no_gpu_time_baseline" if old is None else "other_time_model"
-            self.judgement.not_checked.append(Finding(reason))
+            return gpu_time.check(measurement.name, now, floor, old, self.against)
+        reason = "no_gpu_time_baseline" if old is None else "other_time_model"
+        self.judgement.not_checked.append(Finding(reason))
+        return None
 
     def compare_with(self, measurement: Measurement, old: Measurement, torch: str) -> None:
         """With another measurement in place of a stored baseline."""
@@ -243,6 +247,14 @@ class Trial:
         if leak.is_judged(measurement, self.settings):
             rates = leak.baseline_of(measurement, rates)
         return structs.replace(baseline, composition=composition, leak_bytes=rates)
+
+
+def _of_the_order(check: Check) -> Check:
+    """Only one of the two steps has found a cache filled, or gradients to add to."""
+    if check.verdict != "fail":
+        return check
+    finding = Finding("other_order", grown=check.finding)
+    return replace(check, verdict="inconclusive", finding=finding, is_noise=True, notes=())
 
 
 def _maps_buffers(measurement: Measurement) -> bool:

@@ -104,6 +104,7 @@ class WorkBaseline(_Stored, frozen=True):
     #: As in `Work`, without recompiles.
     by_line: dict[str, LineCountsBaseline] | None = None
     is_second: bool = False
+    inherits: bool = False
     #: By counter, where the steps differ: those in order, or the means of neighbours among them.
     each: dict[str, tuple[_Amount, ...]] = {}
 

@@ -294,6 +294,8 @@ class Work:
     by_line: dict[str, LineCounts] | None = None
     #: Its one step is the second of two, and so includes no set-up.
     is_second: bool = False
+    #: Its one step found what earlier tests had left: gradients to add to, or a filled cache.
+    inherits: bool = False
     #: By the names in COUNTERS: of the first step, if it is left out.
     first: dict[str, Annotated[int, Meta(ge=0)]] = field(default_factory=dict)
 

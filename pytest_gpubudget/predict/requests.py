@@ -22,9 +22,10 @@ class Requests:
 
     def __init__(self, card: Card, ledger: Ledger) -> None:
         self._card, self._ledger = card, ledger
-        settings = tuning.from_environment(os.environ)
-        self.allocator = Allocator(settings)
-        self.tune(settings)
+        self._from_environment = tuning.from_environment(os.environ)
+        self.allocator = Allocator(self._from_environment)
+        self.tune(self._from_environment)
+        self._has_allocated = False
         #: The peaks that are measured, and those that the user's code reads and resets.
         self.mark, self.users_mark = self.allocator.watermark(), self.allocator.watermark()
         #: The allocated peak without cuDNN's workspaces, and at a convolution with its largest.
@@ -33,7 +34,6 @@ class Requests:
         self.reserved_by: Counter[Line] = Counter()
         #: Operators whose memory is not derived.
         self.not_derived: set[str] = set()
-        self._cublas_bytes = tuning.cublas_workspace_bytes(card, os.environ)
         self._workspaces: dict[tuple[str, bool | None, int], Block] = {}
         self._phase, self._stream, self._is_main = "forward", 0, True
 
@@ -83,7 +83,7 @@ class Requests:
             with patched(self, "least_bytes", self.least_bytes):
                 scratch.append(self._allocate(workspace.likely_bytes))
         if plan.uses_cublas:
-            self._need_workspace("cuBLAS", self._cublas_bytes)
+            self._need_workspace("cuBLAS")
         while scratch:
             self._free(scratch.pop())
         if plan.lasting:
@@ -106,15 +106,25 @@ class Requests:
         while self._workspaces:
             self._free(self._workspaces.popitem()[1])
 
-    def _need_workspace(self, library: str, size: int) -> None:
+    def _need_workspace(self, library: str, size: int | None = None) -> None:
         """One for each thread and stream. On a GPU, backward has a thread of its own."""
         key = library, None if self._phase == "backward" else self._is_main, self._stream
-        if key not in self._workspaces and (block := self._allocate(size)):
-            self._workspaces[key] = block
+        if key not in self._workspaces:
+            size = tuning.cublas_workspace_bytes(self._card, os.environ) if size is None else size
+            if block := self._allocate(size):
+                self._workspaces[key] = block
+
+    def _begin(self) -> None:
+        """CUDA reads its variables at the first allocation, so the test itself may set them."""
+        self._has_allocated = True
+        if (settings := tuning.from_environment(os.environ)) != self._from_environment:
+            self.tune(settings)
 
     def _allocate(self, size: int, storage: Storage | None = None) -> Block | None:
         if not size:
             return None
+        if not self._has_allocated:
+            self._begin()
         allocator = self.allocator
         reserved = allocator.reserved
         block = allocator.allocate(size, self._stream)

@@ -122,6 +122,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "less_work": "Less work in a step: {counters:clauses}.{keep}",
     "more_work": "More work in a step than {other}: {counters:clauses}",
     "work_steps_differ": "The work has grown, but " + _BY_CHANCE + ": {counters:clauses}",
+    "other_order": "{grown}. The order of the tests could explain that, as this one's only step "
+    "uses what others leave behind: give it a second step",
     "work_outweighed": "More work in a step, but in less time: {counters:clauses}",
     "other_torch": "As the baseline is from torch {then} and this is {now}, this is only reported. "
     "{work}",

@@ -44,6 +44,8 @@ class WorkCounter:
 
     def __init__(self, sees_compiles: bool) -> None:
         self.sees_compiles = sees_compiles
+        #: As in `Work`.
+        self.inherits = False
         self.totals: Totals = defaultdict(lambda: [0] * len(COUNTERS))
         #: Those in LINE_COUNTERS and recompiles, by counter and line.
         self.by_line: Counter[tuple[str, Line | None]] = Counter()
@@ -164,6 +166,7 @@ class StepCounts:
             steps=len(steps),
             is_second=len(self._steps) == 2,
             counts=counts,
+            inherits=self._counter.inherits and len(self._steps) == 1,
             first={name: self._steps[0][name] for name in COUNTERS if len(self._steps) > 1},
             recompiles=sum(step["recompiles"] for step in steps) if knows_recompiles else None,
             calls={name: round(times / len(steps), 1) for name, times in sorted(calls.items())},

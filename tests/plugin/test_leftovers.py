@@ -18,6 +18,7 @@ def record(name):
         "anomaly": torch.is_anomaly_enabled(),
         "float64": torch.get_default_dtype() is torch.float64,
         "no flash": not torch.backends.cuda.flash_sdp_enabled(),
+        "workspace": "CUBLAS_WORKSPACE_CONFIG" in os.environ,
         "unchecked": not torch.distributions.Distribution._validate_args,
     }
     with open("seen.jsonl", "a") as file:
@@ -94,6 +95,7 @@ def test_what_an_import_sets_holds_for_the_tests_that_would_import_it(predicting
         "project/api": "from . import train",
         "project/layers": "",
         "project/late": "torch.backends.cudnn.benchmark = True",
+        "test_": "import os\nos.environ['CUBLAS_WORKSPACE_CONFIG'] = ':16:8'",
         "test_0": file("opposite", "torch.backends.cuda.matmul.allow_tf32 = False"),
         "test_1": file("first", "import project.train"),
         "test_2": file("indirect", "from project import api"),
@@ -115,6 +117,130 @@ def test_what_an_import_sets_holds_for_the_tests_that_would_import_it(predicting
         "test_lazy_again": ["benchmark"],
         "test_last": [],
     }
+
+
+def test_a_cached_function_still_sets_what_it_would(predicting):
+    tests = """
+        import functools
+
+        @functools.cache
+        def enable_tf32():
+            torch.backends.cuda.matmul.allow_tf32 = True
+
+        @functools.cache
+        def set_up():
+            open("once", "x").close()
+            torch.backends.cudnn.benchmark = True
+
+        @measured
+        @pytest.mark.parametrize("turn", [1, 2, "without", 3])
+        def test_it(record, turn):
+            set_up()
+            if turn != "without":
+                enable_tf32()
+            record()
+    """
+    seen = seen_in(predicting, {"test_it": tests})
+    assert seen.pop("test_it[without]") == ["benchmark"]
+    assert list(seen.values()) == [["benchmark", "tf32"]] * 3
+
+
+def test_what_an_earlier_test_compiled_is_forgotten_but_not_a_fixtures_warm_up(predicting):
+    predicting.write("""
+        seen = []
+
+        def backend(graph, inputs):
+            seen.append(any(isinstance(each, torch.SymInt) for each in inputs))
+            return graph
+
+        def double(x):
+            return x * 2
+
+        @pytest.fixture(scope="module")
+        def warm():
+            (compiled := torch.compile(lambda x: x + 1, backend=backend))(torch.ones(2))
+            return compiled
+
+        @pytest.mark.gpu_budget(gpu=None)
+        @pytest.mark.parametrize("size", [4, 5, 6])
+        def test_sizes(size):
+            seen.clear()
+            torch.compile(double, backend=backend)(torch.ones(size))
+            assert seen == [False]
+
+        @pytest.mark.gpu_budget(gpu=None)
+        @pytest.mark.parametrize("turn", [1, 2])
+        def test_warm(warm, turn):
+            seen.clear()
+            warm(torch.ones(2))
+            assert seen == []
+    """)
+    predicting.check("-p", "no:randomly").assert_outcomes(passed=5)
+
+
+LONE = {
+    "gradients on a shared model": ("shared", "1"),
+    "a cached mask": ("nn.Linear(64, 64).cuda()", "mask()"),
+}
+
+
+@pytest.mark.parametrize(("model", "mask"), LONE.values(), ids=LONE)
+def test_a_lone_step_fails_for_more_work_and_not_for_its_place(predicting, model, mask):
+    predicting.write(f"""
+        import functools
+
+        @pytest.fixture(scope="module")
+        def shared():
+            return nn.Linear(64, 64).cuda()
+
+        @functools.cache
+        def mask():
+            return torch.ones(64, 64, device="cuda").tril().cumsum(0).sin()
+
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize("turn", [2, 1] if knob("REVERSED", 0) else [1, 2])
+        def test_it(shared, turn):
+            model = {model}
+            for _ in range(int(knob("PASSES", 1))):
+                (model(torch.ones(64, 64, device="cuda")) * {mask}).sum().backward()
+    """)
+    predicting.update("-p", "no:randomly").assert_outcomes(passed=2)
+    result = predicting.check("-p", "no:randomly", REVERSED=1)
+    assert (result.ret, "The order of the tests could explain that" in result.text) == (0, True)
+    predicting.check("-p", "no:randomly", PASSES=2).assert_outcomes(failed=2)
+
+
+def test_variables_count_in_the_test_that_sets_them_and_in_no_other(predicting, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")  # So that it is taken away afterwards.
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "")
+    predicting.write("""
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize("name", ["setting", "after"])
+        def test_it(name):
+            if name == "setting":
+                os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+                os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "roundup_power2_divisions:2"
+            kept, ones = mib(9, "cuda"), torch.ones(8, 8, device="cuda")
+            ones @ ones
+    """)
+    peaks = [test.peak for test in predicting.check("-p", "no:randomly").tests.values()]
+    assert peaks == pytest.approx([12 + 32, 9 + 8.125], abs=0.01)
+
+
+def test_the_predicted_gpu_has_a_version_of_cuda(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget
+        def test_measured():
+            assert int(torch.version.cuda.split(".")[0]) >= 11
+            torch.compile(lambda x: x + bool(torch.version.cuda), backend="eager")(mib(1, "cuda"))
+
+        def test_plain():
+            assert bool(torch.version.cuda) == torch.backends.cuda.is_built()
+    """)
+    before = torch.version.cuda
+    result = predicting.check()
+    result.assert_outcomes(passed=2)
+    assert result.report["environment"]["cuda"] == vars(torch.version)["cuda"] == before
 
 
 SETTERS = {

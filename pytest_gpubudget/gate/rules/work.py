@@ -145,6 +145,7 @@ def baseline_of(work: Work, torch: str) -> WorkBaseline:
         torch,
         recompiles=work.recompiles,
         is_second=work.is_second,
+        inherits=work.inherits,
         each={name: row for name, row in rows.items() if row},
         **counts,
     )

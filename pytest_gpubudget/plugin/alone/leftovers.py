@@ -1,11 +1,12 @@
 """A measured test runs without the settings that other tests and test files have left in torch.
 
 Otherwise one test's `set_float32_matmul_precision` would decide the figures of all that follow,
-and `-k`, `-n` or another order would fail them.
+and `-k`, `-n` or another order would fail them. So would what it has compiled.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -41,18 +42,30 @@ class Leftovers:
         self._known: dict[str, Any] = {}
         self._item: pytest.Item | None = None
         self._fixtures: set[str] = set()
-        self._stack.enter_context(after_import.watching("torch", self._note_for_all))
+        #: While torch is not imported: the environment at the last look.
+        self._environ = dict(os.environ)
+        #: How many graphs tests have compiled since the compiler was reset.
+        self._graphs = 0
+        self._stack.enter_context(after_import.watching("torch", self._begin))
+
+    def _begin(self) -> None:
+        if _has_torch() and not self._known:
+            from pytest_gpubudget.plugin.alone import switches
+
+            variables = {name: self._environ.get(name, "") for name in switches.VARIABLES}
+            self._known = switches.read() | variables
+            self._changes += [_Change(*each) for each in self._known.items()]
 
     def _look(self) -> dict[str, Any]:
         """What has changed since the last look."""
-        if not hasattr(sys.modules.get("torch"), "distributions"):
+        if not _has_torch():
+            self._environ = dict(os.environ)
             return {}
         from pytest_gpubudget.plugin.alone import switches
 
+        self._begin()
         before, self._known = self._known, switches.read()
-        if not before:
-            self._changes += [_Change(*each) for each in self._known.items()]
-        return switches.changes(before or self._known, self._known)
+        return switches.changes(before, self._known)
 
     def _note_for_all(self) -> None:
         self._changes += [_Change(*each) for each in self._look().items()]
@@ -60,12 +73,12 @@ class Leftovers:
     def _note_imports(self, since: int, is_collecting: bool) -> None:
         """A module is imported only once, so what it sets has to stay for others that need it."""
         for name, value in self._look().items():
-            from pytest_gpubudget.plugin.alone import sources, switches
+            from pytest_gpubudget.plugin.alone import once, sources, switches
 
             words, modules = switches.SWITCHES[name].words, list(sys.modules.values())
             if words and sources.mention(sources.users(modules[since:]), words):
                 self._changes.append(_Change(name, value, earlier=sources.users(modules[:since])))
-            elif is_collecting:  # It may be a library's doing.
+            elif is_collecting or once.may_have_set(words):  # The former may be a library's doing.
                 self._changes.append(_Change(name, value))
 
     def _settings_of(self, item: pytest.Item) -> dict[str, Any]:
@@ -93,6 +106,14 @@ class Leftovers:
         finally:
             self._look()
 
+    @contextmanager
+    def _counting_graphs(self, sign: int) -> Iterator[None]:
+        before = _graphs()
+        try:
+            yield
+        finally:
+            self._graphs += sign * (_graphs() - before)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
         self, collector: pytest.Collector
@@ -116,7 +137,11 @@ class Leftovers:
             import torch  # noqa: F401 (the test is about to)
         self._note_for_all()
         outer, self._item, imported = self._item, item, len(sys.modules)
-        with self._alone(item) if is_measured else nullcontext():
+        if is_measured and self._graphs:
+            # What it has seen decides which shapes are dynamic, and when it gives up.
+            sys.modules["torch"].compiler.reset()
+            self._graphs = 0
+        with self._alone(item) if is_measured else nullcontext(), self._counting_graphs(1):
             try:
                 return (yield)
             finally:
@@ -133,7 +158,7 @@ class Leftovers:
         ):
             return (yield)
         needs_reset = self._known and not marker.is_measured(item)
-        with self._alone(item) if needs_reset else nullcontext():
+        with self._alone(item) if needs_reset else nullcontext(), self._counting_graphs(-1):
             self._look()
             try:
                 return (yield)
@@ -143,6 +168,19 @@ class Leftovers:
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         if fixturedef.scope != "function":
             self._changes = [each for each in self._changes if each.fixture is not fixturedef]
+
+
+def _has_torch() -> bool:
+    """And not a mock in its place."""
+    return isinstance(getattr(sys.modules.get("torch"), "__file__", None), str)
+
+
+def _graphs() -> int:
+    if not _has_torch():
+        return 0
+    from pytest_gpubudget.tracking import compiled, internals
+
+    return compiled.graphs() if internals.is_imported("counters") else 0
 
 
 def _roots(item: pytest.Item) -> Iterator[object]:

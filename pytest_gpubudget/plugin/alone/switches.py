@@ -1,5 +1,6 @@
 """torch's settings that hold for a whole process, and change what a step costs."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -8,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.backends import cuda
 
+from pytest_gpubudget.plugin.alone import once
 from pytest_gpubudget.tracking import internals
 
 State = dict[str, Any]
-_TF32 = "tf32|_precision"
+_TF32 = "tf32|matmul_precision|fp32_precision"
+#: Lightning and transformers set the first for deterministic algorithms.
+VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _VALIDATION = "validation of distributions"
 
 
@@ -35,6 +39,12 @@ def _precisions() -> dict[str, Switch]:
     }
 
 
+def _set_variable(name: str, value: str) -> None:
+    os.environ[name] = value
+    if not value:
+        del os.environ[name]
+
+
 #: They are written in this order, as torch's older names for TF32 set its newer ones too.
 SWITCHES = {
     "float32 matmul precision": Switch(
@@ -44,9 +54,11 @@ SWITCHES = {
         internals.get_cudnn_allow_tf32, internals.set_cudnn_allow_tf32, _TF32
     ),
     **(_precisions() if internals.RELEASE >= (2, 9) else {}),
-    "cudnn.enabled": Switch(internals.get_cudnn_enabled, internals.set_cudnn_enabled, "cudnn"),
+    "cudnn.enabled": Switch(
+        internals.get_cudnn_enabled, internals.set_cudnn_enabled, "cudnn.enabled"
+    ),
     "cudnn.benchmark": Switch(
-        internals.get_cudnn_benchmark, internals.set_cudnn_benchmark, "benchmark"
+        internals.get_cudnn_benchmark, internals.set_cudnn_benchmark, "cudnn.benchmark"
     ),
     "cudnn.deterministic": Switch(
         internals.get_cudnn_deterministic, internals.set_cudnn_deterministic, "determinis"
@@ -65,9 +77,13 @@ SWITCHES = {
     _VALIDATION: Switch(
         partial(internals.find, "validate_args"),
         torch.distributions.Distribution.set_default_validate_args,
-        "validate_args|compile",
+        "validate_args|torch.compile",
     ),
     "threads": Switch(torch.get_num_threads, torch.set_num_threads, "num_threads"),
+    **{
+        name: Switch(partial(os.getenv, name, ""), partial(_set_variable, name), name)
+        for name in VARIABLES
+    },
     # What any module has made on import depends on these two.
     "default dtype": Switch(torch.get_default_dtype, torch.set_default_dtype, ""),
     "gradients": Switch(torch.is_grad_enabled, torch.set_grad_enabled, ""),
@@ -100,6 +116,8 @@ def set_to(state: Mapping[str, Any]) -> Iterator[None]:
     before = read()
     write(state)
     began = read()
+    for name in changes(before, began):
+        once.forget(SWITCHES[name].words)
     is_undone = began[_VALIDATION] and not before[_VALIDATION]
     try:
         with _compiling_anew() if is_undone and internals.is_imported("patch") else nullcontext():

@@ -75,7 +75,34 @@ def _replaced() -> Iterator[None]:
         ):
             if hasattr(module, name):
                 stack.enter_context(added(module, name, _answering(answer, getattr(module, name))))
+        if vars(torch.version).get("cuda", "") is None and not torch.version.hip:
+            stack.enter_context(_with_a_version())
         yield
+
+
+@contextmanager
+def _with_a_version() -> Iterator[None]:
+    """A build for CPUs has none, and so fails code that asks for the version of its GPU.
+
+    Other libraries read it to choose their binaries. They are told the truth, unless they ask
+    whether there is a GPU in the same function.
+    """
+
+    def answer(name: str) -> str | None:
+        if name != "cuda":
+            raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
+        code = sys._getframe(1).f_code
+        is_asking = frames.is_users(code.co_filename) or "is_available" in code.co_names
+        is_inside = code.co_filename.startswith(_INSIDE)
+        is_told = is_asking and not is_inside and not code.co_filename.endswith(_LOADING_CUDA_CODE)
+        return _VERSION if is_told and is_shown() else None
+
+    del torch.version.cuda
+    try:
+        with added(torch.version, "__getattr__", answer):
+            yield
+    finally:
+        torch.version.cuda = None
 
 
 def show_dynamo_the_real_functions() -> None:
@@ -86,6 +113,8 @@ def show_dynamo_the_real_functions() -> None:
 
 
 _CUDA = torch.device("cuda")
+#: The first that knows all of the cards.
+_VERSION = "12.8"
 _INSIDE = (frames.TORCH, frames.OWN)
 #: It asks only to pin what it takes off the card.
 _OFFLOADING = torch.autograd.graph.__file__
