@@ -23,6 +23,8 @@ class Thresholds:
     steps_alpha: float = 0.01
     #: The standard errors by which other batches may move a mean step.
     deviations: float = 3
+    #: So many batches that only grow were sorted.
+    sorted_steps: int = 5
     #: What a counter has to gain in a mean step: about one in each, and not a log now and then.
     least_count: float = 0.75
     #: What precedes or follows a loop fails from this factor on its time for each FLOP.

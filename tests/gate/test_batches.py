@@ -62,3 +62,19 @@ def test_a_longer_step_fails_unless_chance_drew_its_batches(suite, seed, factor,
     check = suite.check(SEED=seed, PERCENT=round(100 * factor)).tests["test_it"].by_kind["time"]
     assert (check["verdict"], check["change"] > 0.2) == (verdict, True)
     assert ("Larger batches could explain that" in check["message"]) == (verdict != "fail")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "verdict"), [("41 52 47 63 74 88", "pass"), ("41 47 52 63 74 88", "fail")]
+)
+def test_fragmentation_fails_unless_chance_drew_the_order(predicting, sizes, verdict):
+    predicting.write("""
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it(profiler):
+            for size in profiler.steps(os.getenv("SIZES", "88 60 80 40 70 50").split()):
+                mib(int(size), "cuda").add_(1)
+    """)
+    predicting.update()
+    test = predicting.check(SIZES=sizes).tests["test_it"]
+    assert test.measurements[0]["memory"]["peak_reserved_bytes"] > 300 * 2**20
+    assert test.verdicts["memory"] == verdict

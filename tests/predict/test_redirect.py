@@ -112,6 +112,17 @@ IDIOMS = [
     "assert 'dataset' in inspect.signature(L).parameters and L([1], pin_memory=True).pin_memory",
     "torch.jit.script(nn.MultiheadAttention(4, 2))",
     "import torch.distributed.optim",
+    "assert torch.backends.cudnn.version() > 7603 and torch.backends.cuda.is_built()",
+    "assert torch.distributed.is_nccl_available() and torch.cuda.nccl.version() >= (2, 10)",
+    "assert [*map(torch.get_device_module, (None, 'cpu'))] == [torch.cuda, torch.cpu]",
+    "with torch.device('cuda'): assert torch.get_default_device() == torch.device('cuda:0')",
+    "torch.set_default_tensor_type('torch.cuda.HalfTensor'); x = torch.ones(2); "
+    "torch.set_default_tensor_type(torch.FloatTensor); "
+    "assert (x.is_cuda, x.dtype, torch.ones(2).is_cuda) == (True, torch.half, False)",
+    "with torch.Stream(device='cuda') as stream: stream.synchronize()",
+    "from torch.backends.cuda import SDPAParams as P, can_use_flash_attention as can; "
+    "q = torch.ones(1, 2, 8, 64).cuda(); "
+    "assert [can(P(x, x, x, None, 0, False, False)) for x in (q, q.half())] == [False, True]",
     "torch.jit.trace(lambda x: x.view(x.size(0) * 2, -1), torch.ones(4, 2))",
     "from torch.testing._internal.two_tensor import TwoTensor; "
     "x = TwoTensor(mib(1, 'cuda'), mib(1, 'cuda')); assert (x + 1).is_cuda and x.cuda() is x",

@@ -5,6 +5,7 @@ another way. Where batches differ in size, the heaviest and the mean one then mo
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -41,6 +42,15 @@ def redrawn(measurement: Measurement, old: MemoryBaseline) -> Sizes | None:
             sizes = Sizes(then, now, counted.first.get(name, math.inf))
             return sizes if steps.are_redrawn(then, now, Margin(THRESHOLDS.work)) else None
     return None
+
+
+def have_a_chance_order(measurement: Measurement, old: MemoryBaseline) -> bool:
+    """Chance would neither sort the batches nor draw the same ones in another order."""
+    if (sizes := redrawn(measurement, old)) is None:
+        return False
+    each = [sizes.first, *sizes.now.each]
+    is_sorted = len(each) >= THRESHOLDS.sorted_steps and each == sorted(each)
+    return not is_sorted and not Counter(sizes.then.each) <= Counter(each)
 
 
 def added_bytes(measurement: Measurement, old: MemoryBaseline) -> int:

@@ -68,7 +68,7 @@ def _check(
     if baseline is None:
         return result("no-baseline", Finding("no_memory_baseline", others=None))
     metric = _shared_metric(memory, baseline, settings)
-    if batches.redrawn(measurement, baseline):
+    if batches.have_a_chance_order(measurement, baseline):
         metric = "allocated"  # What is reserved beyond that depends on their order.
     peak, old = memory.peak(metric), baseline.peak(metric)
     if peak is None or old is None:
@@ -110,7 +110,7 @@ def _check_reserve(measurement: Measurement, baseline: MemoryBaseline) -> Check 
     memory, then = measurement.memory, baseline.peak_reserved_bytes
     # The collector, another stream and the order of the batches decide which blocks are free.
     is_chance = bool(baseline.garbage or (memory.source == "measured" and memory.worst))
-    is_chance = is_chance or batches.redrawn(measurement, baseline) is not None
+    is_chance = is_chance or batches.have_a_chance_order(measurement, baseline)
     is_unlike = memory.inherited_bytes or _unseen_by(baseline, memory, "reserved")
     if not (then and (now := memory.peak_reserved_bytes)) or is_chance or is_unlike:
         return None

@@ -12,6 +12,8 @@ from pytest_gpubudget.model.checks import Finding
 from pytest_gpubudget.model.gpu_time import GpuTime, When
 from pytest_gpubudget.model.thresholds import THRESHOLDS
 
+_REASONS = {"before": "slower_before", "after": "slower_after"}
+
 
 def baseline_of(now: GpuTime) -> dict[When, StageBaseline]:
     return {
@@ -38,6 +40,6 @@ def slower(
             is_far = now_s >= max(THRESHOLDS.stages, 1 + floor) * expected_s > 0
             if is_far and now_s - expected_s >= floor * (loop_s + expected_s):
                 facts = {"then": then_s, "now": now_s, "ratio": now_s / expected_s}
-                finding = Finding(f"slower_{when}", gpu=now.gpu, is_work=not figure, **facts)
+                finding = Finding(_REASONS[when], gpu=now.gpu, is_work=not figure, **facts)
                 yield finding, *causes.of_a_stage(stage, then, figure)
                 break

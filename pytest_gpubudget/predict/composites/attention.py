@@ -25,10 +25,18 @@ _CHUNK_ELEMENTS = 2**22
 
 def choose(card: Card, given: dict[str, Any]) -> str | None:
     """The fused back end that sdp_utils.cpp would pick, or None for the plain mathematics."""
+    # It comes first with cuDNN over 9.15.0, which these releases are built with.
+    first = ["cudnn"] if card.capability[0] in (9, 10) and RELEASE >= (2, 11) else []
+    found = usable(card, given)
+    return next((b for b in (*first, "flash", "efficient", None, "cudnn") if b in found), None)
+
+
+def usable(card: Card, given: dict[str, Any]) -> set[str | None]:
+    """The back ends that could take this call; none if no fused one could, whatever the card."""
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     parts = (query, key, value)
     if not all(part.dim() == 4 and part.numel() and part.dtype == query.dtype for part in parts):
-        return None
+        return set()
     heads, width = query.shape[1], query.shape[3]
     is_grouped = heads != key.shape[1]
     if (
@@ -40,7 +48,7 @@ def choose(card: Card, given: dict[str, Any]) -> str | None:
         or (mask is not None and (given["is_causal"] or mask.dim() < 2))
         or given["dropout_p"] >= 1
     ):
-        return None
+        return set()
 
     is_half, is_recent = query.dtype in _HALVES, card.capability >= (8, 0)
     widths = (width, value.shape[3])
@@ -49,7 +57,7 @@ def choose(card: Card, given: dict[str, Any]) -> str | None:
     is_too_wide = card.capability in ((8, 6), (8, 9), (12, 0)) and trains and width > 192
     has_dtype = is_recent or query.dtype is not torch.bfloat16
     grain = 8 if is_half else 4 if is_recent else 1
-    usable = {
+    can = {
         "flash": cuda.flash_sdp_enabled()
         and (is_half and is_recent and mask is None)
         and widths[0] == widths[1] <= 256
@@ -71,9 +79,7 @@ def choose(card: Card, given: dict[str, Any]) -> str | None:
         and not torch.are_deterministic_algorithms_enabled(),
         None: cuda.math_sdp_enabled(),
     }
-    # It comes first with cuDNN over 9.15.0, which these releases are built with.
-    first = ["cudnn"] if card.capability[0] in (9, 10) and RELEASE >= (2, 11) else []
-    return next((b for b in (*first, "flash", "efficient", None, "cudnn") if usable[b]), None)
+    return {backend for backend, is_usable in can.items() if is_usable}
 
 
 def attend(backend: str, given: dict[str, Any]) -> Tensor:

@@ -18,6 +18,7 @@ from pytest_gpubudget.model import cards
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict import tuning
 from pytest_gpubudget.predict.allocator import Allocator, Watermark
+from pytest_gpubudget.predict.composites import attention
 from pytest_gpubudget.predict.device import presence
 from pytest_gpubudget.predict.device.redirector import Redirector, check_card
 from pytest_gpubudget.predict.tracer import STREAM, Tracer
@@ -216,7 +217,8 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "is_current_stream_capturing": lambda: False,
         "max_memory_allocated": lambda: _peaks().allocated,
         "max_memory_reserved": lambda: _peaks().reserved,
-        "mem_get_info": free_and_total,
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
+        "get_per_process_memory_fraction": lambda: _allocator().tuning.share,
         "memory_allocated": lambda: _allocator().allocated,
         "memory_reserved": lambda: _allocator().reserved,
         "memory_stats": _statistics,
@@ -258,6 +260,20 @@ def _outside_torch(stand_in: Callable[..., Any], truth: Callable[..., Any]) -> C
     return either
 
 
+def _can_use(backend: str, truth: Callable[..., bool]) -> Callable[..., bool]:
+    def can_use(params: Any, debug: bool = False) -> bool:
+        is_inside = torch.compiler.is_dynamo_compiling() or frames.caller((frames.OWN,)).startswith(
+            frames.TORCH
+        )
+        if is_inside or Redirector.current is None or not Redirector.current.has(params.query):
+            return truth(params, debug)
+        names = ("query", "key", "value", "attn_mask", "is_causal", "enable_gqa")
+        given = {name: getattr(params, name, False) for name in names}
+        return backend in attention.usable(_card(), given | {"dropout_p": params.dropout})
+
+    return can_use
+
+
 def replacements() -> Iterator[tuple[Any, str, Any]]:
     """Each is an owner, a name, and what to put there."""
     cuda: Any = torch.cuda
@@ -272,6 +288,9 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
     ):
         if hasattr(module, name):
             yield module, name, _outside_torch(answer, getattr(module, name))
+    for backend in ("flash", "efficient", "cudnn"):
+        if hasattr(torch.backends.cuda, name := f"can_use_{backend}_attention"):
+            yield torch.backends.cuda, name, _can_use(backend, getattr(torch.backends.cuda, name))
     for name in ("range_push", "range_pop", "mark"):
         yield cuda.nvtx, name, lambda *_: 0
     yield *internals.place("cuda_clearCublasWorkspaces"), _release_workspaces

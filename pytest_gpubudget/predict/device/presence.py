@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.device import cuda_build
 from pytest_gpubudget.system import roles
 from pytest_gpubudget.system.patching import Shared, added
 from pytest_gpubudget.tracking import frames, internals
@@ -75,34 +76,17 @@ def _replaced() -> Iterator[None]:
         ):
             if hasattr(module, name):
                 stack.enter_context(added(module, name, _answering(answer, getattr(module, name))))
-        if vars(torch.version).get("cuda", "") is None and not torch.version.hip:
-            stack.enter_context(_with_a_version())
+        if not torch.backends.cuda.is_built():
+            stack.enter_context(cuda_build.answering(_is_told_of_the_build, shown_card))
         yield
 
 
-@contextmanager
-def _with_a_version() -> Iterator[None]:
-    """A build for CPUs has none, and so fails code that asks for the version of its GPU.
-
-    Other libraries read it to choose their binaries. They are told the truth, unless they ask
-    whether there is a GPU in the same function.
-    """
-
-    def answer(name: str) -> str | None:
-        if name != "cuda":
-            raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
-        code = sys._getframe(1).f_code
-        is_asking = frames.is_users(code.co_filename) or "is_available" in code.co_names
-        is_inside = code.co_filename.startswith(_INSIDE)
-        is_told = is_asking and not is_inside and not code.co_filename.endswith(_LOADING_CUDA_CODE)
-        return _VERSION if is_told and is_shown() else None
-
-    del torch.version.cuda
-    try:
-        with added(torch.version, "__getattr__", answer):
-            yield
-    finally:
-        torch.version.cuda = None
+def _is_told_of_the_build(asking: FrameType) -> bool:
+    """A library chooses its binaries by that, so it is told only where it asks for a GPU too."""
+    file = asking.f_code.co_filename
+    if not is_shown() or file.startswith(_INSIDE) or file.endswith(_LOADING_CUDA_CODE):
+        return False
+    return frames.is_users(file) or {"cuda", "is_available"} <= {*asking.f_code.co_names}
 
 
 def show_dynamo_the_real_functions() -> None:
@@ -113,8 +97,6 @@ def show_dynamo_the_real_functions() -> None:
 
 
 _CUDA = torch.device("cuda")
-#: The first that knows all of the cards.
-_VERSION = "12.8"
 _INSIDE = (frames.TORCH, frames.OWN)
 #: It asks only to pin what it takes off the card.
 _OFFLOADING = torch.autograd.graph.__file__

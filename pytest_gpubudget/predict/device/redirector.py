@@ -109,7 +109,7 @@ class Redirector:
             self._read_back(*(each for each in args[0][:_LOOKED_AT] if isinstance(each, Tensor)))
         device = kwargs.get("device")
         if device is None and internals.len_torch_function_stack():
-            device = _default_device() if func in device_constructors() else None
+            device = default_device() if func in device_constructors() else None
         if device is None or (where := meaning(device)) is None:
             return self._run(None, func, args, kwargs)
         kwargs = kwargs | {"device": _STANDING_FOR[where]}
@@ -365,7 +365,7 @@ def _naming(device: torch.device, position: int, args: Any, kwargs: dict[str, An
     return args, kwargs | {"device": device}
 
 
-def _default_device() -> torch.device | None:
+def default_device() -> torch.device | None:
     contexts = [mode for mode in function_modes() if isinstance(mode, DeviceContext)]
     return contexts[-1].device if contexts else None
 

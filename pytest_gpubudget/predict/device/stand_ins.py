@@ -21,7 +21,7 @@ from pytest_gpubudget.predict.device import (
     triton_kernels,
 )
 from pytest_gpubudget.predict.device.intercepting import redirected_by
-from pytest_gpubudget.predict.device.redirector import Redirector, cannot_stand_in
+from pytest_gpubudget.predict.device.redirector import Redirector, cannot_stand_in, default_device
 from pytest_gpubudget.predict.device.residence import TAGS
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import after_import, roles
@@ -60,7 +60,9 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield from _mixed_precision()
     yield from _data()
     yield from _grouping()
-    yield from _events()
+    yield from _for_any_device("Event")
+    yield from _for_any_device("Stream")
+    yield from _defaults()
     yield from _loading()
     yield from _tensor_types()
     yield from _subclasses()
@@ -155,9 +157,9 @@ def _grouping() -> Iterator[tuple[Any, str, Any]]:
         yield module, name, group_placed
 
 
-def _events() -> Iterator[tuple[Any, str, Any]]:
-    """`torch.Event` is for any device, and `generate` makes one for the card."""
-    real = torch.Event
+def _for_any_device(name: str) -> Iterator[tuple[Any, str, Any]]:
+    """`torch.Event` or `torch.Stream`. `generate` makes one for the card."""
+    real = getattr(torch, name)
 
     class Kind(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +168,7 @@ def _events() -> Iterator[tuple[Any, str, Any]]:
             device = args[0] if args else kwargs.get("device")
             is_cuda = str(device).startswith("cuda") or (device is None and presence.is_shown())
             if is_cuda and not frames.caller((frames.OWN,)).startswith(frames.TORCH):
-                return torch.cuda.Event()
+                return getattr(torch.cuda, name)()
             return real(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
@@ -175,7 +177,38 @@ def _events() -> Iterator[tuple[Any, str, Any]]:
         def __subclasscheck__(cls, kind: type) -> bool:
             return issubclass(kind, real)
 
-    yield torch, "Event", Kind("Event", (real,), {})
+    yield torch, name, Kind(name, (real,), {})
+
+
+def _defaults() -> Iterator[tuple[Any, str, Any]]:
+    get_device, get_module = torch.get_default_device, torch.get_device_module
+    set_type = torch.set_default_tensor_type
+    has_set_the_device = False
+
+    def is_outside() -> bool:
+        is_traced = torch.compiler.is_dynamo_compiling()
+        return not is_traced and not frames.caller((frames.OWN,)).startswith(frames.TORCH)
+
+    def device_by_default() -> torch.device:
+        is_the_card = is_outside() and str(default_device()).startswith("cuda")
+        return Redirector.cuda if is_the_card else get_device()
+
+    def module_of(device: Any = None) -> Any:
+        is_the_card = device is None and presence.is_shown() and is_outside()
+        return torch.cuda if is_the_card else get_module(device)
+
+    def set_type_and_device(kind: Any) -> None:
+        nonlocal has_set_the_device
+        name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+        is_cuda = name.startswith("torch.cuda.")
+        set_type(name.replace(".cuda", "") if is_cuda else kind)
+        if is_cuda or has_set_the_device:
+            torch.set_default_device(Redirector.cuda if is_cuda else None)
+        has_set_the_device = is_cuda
+
+    yield torch, "get_default_device", device_by_default
+    yield torch, "get_device_module", module_of
+    yield torch, "set_default_tensor_type", set_type_and_device
 
 
 def _loading() -> Iterator[tuple[Any, str, Any]]:
