@@ -15,7 +15,8 @@ _NEGLIGIBLE = 0.02
 
 def baseline_of(composition: Composition) -> CompositionBaseline:
     categories = {name: size for name, size in composition.categories.items() if size}
-    return CompositionBaseline(categories, dict(_by_kind(composition).most_common(_STORED)))
+    tensors = dict(_by_kind(composition).most_common(_STORED))
+    return CompositionBaseline(categories, tensors, composition.raced_bytes is not None)
 
 
 def _kind(tensors: Tensors) -> str:

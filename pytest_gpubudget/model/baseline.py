@@ -26,6 +26,8 @@ class CompositionBaseline(_Stored, frozen=True):
     categories: dict[Category, Bytes]
     #: The largest kinds of tensor, by category, operator, dtype and shape.
     tensors: dict[str, Bytes]
+    #: Other threads than the test's own had made some of them.
+    has_threads: bool = False
 
 
 class ProfileBaseline(_Stored, frozen=True):

@@ -57,6 +57,8 @@ class Composition:
     unused_bytes: int = 0
     #: The result of the `cat` or `stack` that set the peak.
     joined_bytes: int = 0
+    #: What may be there only by the timing of other threads; None if those hold nothing.
+    raced_bytes: int | None = None
 
 
 @dataclass(frozen=True)

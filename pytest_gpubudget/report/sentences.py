@@ -87,6 +87,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "grew": "Memory grew against {other}: {figures}",
     "peak_of_other_batches": "Memory grew, but only by batches that are larger than any in "
     "{other}: {figures}. " + _REDRAWN,
+    "peak_of_threads": "Memory grew, but by no more than other threads held, whose timing is "
+    "chance: {figures}. A budget (mb=) still applies",
     "growth_fails": "Growth fails from {size:size}.{accept}",
     "more_parameters": "The rules of prediction have changed too, but the model's parameters are "
     "×{ratio:.1f}.",

@@ -50,8 +50,20 @@ def of_peak(ledger: Ledger) -> tuple[Composition | None, Counter[str]]:
         recomputable=_recomputable(activations),
         unused_bytes=sum(size for storage, size in activations if storage.site.awaits_backward),
         joined_bytes=tensors[-1][1] if is_joined and tensors[-1][0].tensor is None else 0,
+        raced_bytes=_raced(tensors, ledger.thread),
     )
     return composition, modules
+
+
+def _raced(tensors: list[tuple[Storage, int]], own: int) -> int | None:
+    """Batches that threads have fetched ahead, and what all but one thread that computes holds."""
+    sizes: Counter[int] = Counter()
+    computing = set()
+    for storage, size in (pair for pair in tensors if pair[0].thread != own):
+        sizes[storage.thread] += size
+        if storage.category != "inputs":
+            computing.add(storage.thread)
+    return sizes.total() - max((sizes[each] for each in computing), default=0) if sizes else None
 
 
 def _of_phase(ledger: Ledger, mark: Peak) -> dict[Category, int]:

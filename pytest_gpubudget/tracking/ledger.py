@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor
@@ -41,7 +42,7 @@ class Storage(weakref.ref[Any]):
     __slots__ = (
         *("key", "number", "device", "size_bytes", "counted_bytes", "block", "is_inferred"),
         *("site", "category", "operator", "dtype", "shape", "is_extended", "tensor"),
-        "was_collected",
+        *("was_collected", "thread"),
     )
     key: int
     #: In the order in which they were first seen.
@@ -66,6 +67,8 @@ class Storage(weakref.ref[Any]):
     tensor: weakref.ref[Any] | None
     #: Once it has died: whether the garbage collector freed it.
     was_collected: bool
+    #: The one in which it was first seen.
+    thread: int
 
 
 #: A tensor with one of its storages.
@@ -104,6 +107,8 @@ class Ledger:
         #: Further peaks, which their owners move back.
         self.watchers: list[Peak] = []
         self.garbage = Garbage()
+        #: The test's own.
+        self.thread = get_ident()
         #: Storages that an earlier test built, as this one comes upon them.
         self.left_behind: list[object] = []
         #: Sparse, nested and subclass tensors need a closer look, which most tests are spared.
@@ -151,7 +156,7 @@ class Ledger:
         storage = Storage(owner, self._on_death)
         storage.key = key = id(owner)
         storage.number = self.seen = self.seen + 1
-        storage.device, storage.counted_bytes = device, -1
+        storage.device, storage.counted_bytes, storage.thread = device, -1, get_ident()
         storage.site, storage.category, storage.operator = _UNSEEN, "inputs", ""
         storage.block = storage.dtype = storage.tensor = None
         storage.is_inferred = storage.is_extended = False

@@ -90,9 +90,8 @@ def _check(
         is_chance=is_chance,
     )
     if verdict == "fail" and not is_chance:
-        if peak - old - batches.added_bytes(measurement, baseline) < threshold:
-            finding = Finding("peak_of_other_batches", figures=figures)
-            return result("inconclusive", finding, is_noise=True)
+        if excuse := _excuse(measurement, baseline, peak - old - threshold):
+            return result("inconclusive", Finding(excuse, figures=figures), is_noise=True)
         notes = (Finding("growth_fails", size=threshold),)
         failed = result("fail", Finding("grew", figures=figures), notes=notes)
         return budgets.with_circumstances(failed, memory, peak - old - threshold + 1)
@@ -105,12 +104,23 @@ def _check(
     return result("pass", Finding("same_memory", figures=figures))
 
 
+def _excuse(measurement: Measurement, old: MemoryBaseline, excess_bytes: float) -> str | None:
+    """What may have put the peak that far past the threshold by chance."""
+    if batches.added_bytes(measurement, old) > excess_bytes:
+        return "peak_of_other_batches"
+    now, then = measurement.composition, old.composition
+    if now and then and then.has_threads and (now.raced_bytes or 0) > excess_bytes:
+        return "peak_of_threads"
+    return None
+
+
 def _check_reserve(measurement: Measurement, baseline: MemoryBaseline) -> Check | None:
     """A failure, if much more is reserved beside the tensors, which can make a card run out too."""
     memory, then = measurement.memory, baseline.peak_reserved_bytes
     # The collector, another stream and the order of the batches decide which blocks are free.
     is_chance = bool(baseline.garbage or (memory.source == "measured" and memory.worst))
     is_chance = is_chance or batches.have_a_chance_order(measurement, baseline)
+    is_chance = is_chance or bool(measurement.composition and measurement.composition.raced_bytes)
     is_unlike = memory.inherited_bytes or _unseen_by(baseline, memory, "reserved")
     if not (then and (now := memory.peak_reserved_bytes)) or is_chance or is_unlike:
         return None
