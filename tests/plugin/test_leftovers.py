@@ -76,11 +76,24 @@ def test_an_earlier_tests_settings_reach_only_tests_that_are_not_measured(predic
 
         def test_unmeasured(record):
             record()
+
+        @measured
+        class TestClass:
+            @classmethod
+            def setup_class(cls):
+                torch.use_deterministic_algorithms(True)
+
+            def test_first(self):
+                pass
+
+            def test_second(self, record):
+                record()
     """
     assert seen_in(predicting, {"test_it": tests}) == {
         "test_after": [],
         "test_with_the_fixture": ["no flash"],
         "test_compiling": ["unchecked"],
+        "test_second": ["deterministic"],
         "test_unmeasured": ["anomaly", "deterministic", "float64", "no flash", "tf32", "unchecked"],
     }
 
@@ -105,6 +118,8 @@ def test_what_an_import_sets_holds_for_the_tests_that_would_import_it(predicting
         "test_6": file("lazy", inside="import project.late"),
         "test_7": file("lazy_again", inside="from project.late import torch"),
         "test_8": file("last"),
+        "a/conftest": "torch.autograd.set_detect_anomaly(True)",
+        "a/test_a": file("below"),
     }
     assert seen_in(predicting, files) == {
         "test_opposite": [],
@@ -116,7 +131,30 @@ def test_what_an_import_sets_holds_for_the_tests_that_would_import_it(predicting
         "test_lazy": ["benchmark"],
         "test_lazy_again": ["benchmark"],
         "test_last": [],
+        "test_below": ["anomaly"],
     }
+
+
+def test_what_an_installed_package_sets_on_a_late_import_stays(predicting):
+    tests = """
+        import sys
+        sys.path.append("site-packages")
+
+        @measured
+        @pytest.mark.parametrize("turn", [1, 2])
+        def test_it(record, turn):
+            import installed
+            record()
+            installed.debug()
+    """
+    package = """
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+        def debug():
+            torch.autograd.set_detect_anomaly(True)
+    """
+    seen = seen_in(predicting, {"test_it": tests, "site-packages/installed": package})
+    assert list(seen.values()) == [["tf32"]] * 2
 
 
 def test_a_cached_function_still_sets_what_it_would(predicting):

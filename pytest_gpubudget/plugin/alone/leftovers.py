@@ -32,7 +32,7 @@ class _Change(NamedTuple):
 
 
 class Leftovers:
-    """Notes who changes a setting. What a conftest file or a hook sets holds for all tests."""
+    """Notes who changes a setting. What is set outside collection and tests holds for all."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._stack = ExitStack()
@@ -70,15 +70,23 @@ class Leftovers:
     def _note_for_all(self) -> None:
         self._changes += [_Change(*each) for each in self._look().items()]
 
-    def _note_imports(self, since: int, is_collecting: bool) -> None:
+    def _note_imports(self, before: list[Any], is_collecting: bool) -> None:
         """A module is imported only once, so what it sets has to stay for others that need it."""
         for name, value in self._look().items():
             from pytest_gpubudget.plugin.alone import once, sources, switches
 
-            words, modules = switches.SWITCHES[name].words, list(sys.modules.values())
-            if words and sources.mention(sources.users(modules[since:]), words):
-                self._changes.append(_Change(name, value, earlier=sources.users(modules[:since])))
-            elif is_collecting or once.may_have_set(words):  # The former may be a library's doing.
+            words, now = switches.SWITCHES[name].words, [*sys.modules.values()]
+            earlier = sources.users(before)
+            if words and sources.mention(sources.users(now) - earlier, words):
+                self._changes.append(_Change(name, value, earlier=earlier))
+            elif (
+                is_collecting  # It may be a library's doing.
+                or once.may_have_set(words)
+                or (
+                    words
+                    and sources.set_at_the_top(sources.files(now) - sources.files(before), words)
+                )
+            ):
                 self._changes.append(_Change(name, value))
 
     def _settings_of(self, item: pytest.Item) -> dict[str, Any]:
@@ -118,10 +126,10 @@ class Leftovers:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, object, object]:
-        if not isinstance(collector, pytest.Module):
+        if not isinstance(collector, pytest.Module | pytest.Directory):
             return (yield)
         self._note_for_all()
-        imported = len(sys.modules)
+        imported = [*sys.modules.values()]
         try:
             return (yield)
         finally:
@@ -136,7 +144,7 @@ class Leftovers:
         if is_measured := marker.is_measured(item):
             import torch  # noqa: F401 (the test is about to)
         self._note_for_all()
-        outer, self._item, imported = self._item, item, len(sys.modules)
+        outer, self._item, imported = self._item, item, [*sys.modules.values()]
         if is_measured and self._graphs:
             # What it has seen decides which shapes are dynamic, and when it gives up.
             sys.modules["torch"].compiler.reset()

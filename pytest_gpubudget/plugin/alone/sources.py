@@ -12,14 +12,18 @@ from itertools import accumulate
 
 from pytest_gpubudget.tracking.frames import is_users
 
-#: The user's source file, and the package that it is in.
+#: A source file, and the package that it is in.
 Module = tuple[str, str]
 
 
-def users(modules: Iterable[object]) -> set[Module]:
+def files(modules: Iterable[object]) -> set[Module]:
     spaces = (getattr(module, "__dict__", {}) for module in modules)
-    files = ((space.get("__file__"), space.get("__package__") or "") for space in spaces)
-    return {(file, package) for file, package in files if isinstance(file, str) and is_users(file)}
+    found = ((space.get("__file__"), space.get("__package__") or "") for space in spaces)
+    return {(file, package) for file, package in found if isinstance(file, str)}
+
+
+def users(modules: Iterable[object]) -> set[Module]:
+    return {each for each in files(modules) if is_users(each[0])}
 
 
 def imported_by(roots: Iterable[object]) -> set[Module]:
@@ -35,13 +39,18 @@ def mention(modules: Iterable[Module], words: str) -> bool:
     return any(_mentions(file, words) for file, _ in modules)
 
 
+def set_at_the_top(modules: Iterable[Module], words: str) -> bool:
+    """A library mentions much that it does not do on import, so only such a statement counts."""
+    return mention(modules, rf"(?m)^(torch|cudnn|os)\.[^\n#]*({words})")
+
+
 @cache
 def _mentions(file: str, words: str) -> bool:
     return re.search(words, _source(file)) is not None
 
 
 def _source(file: str) -> str:
-    return "".join(linecache.getlines(file))
+    return "".join(linecache.getlines(file)) if file.endswith(".py") else ""
 
 
 @cache
@@ -51,7 +60,7 @@ def _imports(file: str, package: str) -> frozenset[str]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They were given when the file was imported.
             nodes = ast.walk(ast.parse(_source(file)))
-    except (SyntaxError, ValueError):  # It is compiled, or was edited meanwhile.
+    except (SyntaxError, ValueError):  # It was edited meanwhile.
         return frozenset()
     names = [package, *(name for node in nodes for name in _names(node, package))]
     return frozenset(part for name in names for part in accumulate(name.split("."), "{}.{}".format))
