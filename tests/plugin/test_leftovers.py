@@ -18,6 +18,7 @@ def record(name):
         "anomaly": torch.is_anomaly_enabled(),
         "float64": torch.get_default_dtype() is torch.float64,
         "no flash": not torch.backends.cuda.flash_sdp_enabled(),
+        "on the card": torch.ones(1).is_cuda,
         "workspace": "CUBLAS_WORKSPACE_CONFIG" in os.environ,
         "unchecked": not torch.distributions.Distribution._validate_args,
     }
@@ -68,6 +69,7 @@ def test_an_earlier_tests_settings_reach_only_tests_that_are_not_measured(predic
         @measured
         def test_with_the_fixture(record, shared):
             record()
+            torch.set_default_device("cuda")
 
         @measured
         def test_compiling(record):

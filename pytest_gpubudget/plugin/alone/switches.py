@@ -16,7 +16,7 @@ State = dict[str, Any]
 _TF32 = "tf32|matmul_precision|fp32_precision"
 #: Lightning and transformers set the first for deterministic algorithms.
 VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_VALIDATION = "validation of distributions"
+_VALIDATION, _DEVICE = "validation of distributions", "default device"
 
 
 class Switch(NamedTuple):
@@ -43,6 +43,12 @@ def _set_variable(name: str, value: str) -> None:
     os.environ[name] = value
     if not value:
         del os.environ[name]
+
+
+def _default_device() -> str:
+    """`torch.get_default_device` would make a tensor there."""
+    context = getattr(internals.GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return "" if context is None else str(context.device)
 
 
 #: They are written in this order, as torch's older names for TF32 set its newer ones too.
@@ -84,7 +90,8 @@ SWITCHES = {
         name: Switch(partial(os.getenv, name, ""), partial(_set_variable, name), name)
         for name in VARIABLES
     },
-    # What any module has made on import depends on these two.
+    # What any module has made on import depends on these.
+    _DEVICE: Switch(_default_device, lambda name: torch.set_default_device(name or None), ""),
     "default dtype": Switch(torch.get_default_dtype, torch.set_default_dtype, ""),
     "gradients": Switch(torch.is_grad_enabled, torch.set_grad_enabled, ""),
 }
@@ -123,7 +130,10 @@ def set_to(state: Mapping[str, Any]) -> Iterator[None]:
         with _compiling_anew() if is_undone and internals.is_imported("patch") else nullcontext():
             yield
     finally:
-        write(before | changes(began, read()))
+        changed = changes(began, read())
+        if changed.get(_DEVICE, "").startswith("cuda") and not torch.cuda.is_available():
+            del changed[_DEVICE]  # The predicted GPU may be gone by the next test.
+        write(before | changed)
 
 
 @contextmanager
