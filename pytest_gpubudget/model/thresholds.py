@@ -27,8 +27,8 @@ class Thresholds:
     sorted_steps: int = 5
     #: What a counter has to gain in a mean step: about one in each, and not a log now and then.
     least_count: float = 0.75
-    #: What precedes or follows a loop fails from this factor on its time for each FLOP.
-    stages: float = 2
+    #: What precedes or follows a loop fails from this factor on its predicted time.
+    stages: float = 3
     #: Operators that grow by views alone fail from this factor.
     views: float = 2
     #: A lone step may include the test's assertions, so it may read this many more values.

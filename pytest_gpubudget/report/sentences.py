@@ -30,7 +30,7 @@ _BY_CHANCE = "in too few of the steps to tell that from other batches or a rare 
 _REDRAWN = "They seem to be drawn from other random numbers: give your data a generator of its own"
 _STAGE = (
     "predicted for {gpu}: {is_work:?the card's work }{then:time} → {now:time}, "
-    "×{ratio:.1f} for each FLOP"
+    "×{ratio:.1f} with no more FLOPs"
 )
 _IN_TURNS = "not gated, as a step now has a turn of each optimizer{record}"
 _UNTIMED = "Step time was not compared:"

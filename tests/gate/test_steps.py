@@ -282,6 +282,7 @@ ROLLOUT = """
             for _ in range({calls}):
                 forward(model, {rows}).item()  # Outside the loop.
 """
+NEW = ROLLOUT.format(calls="160 if CHANGED else 0", rows=1)
 UPDATES = """
         for _ in range(3):
             forward(model, 64).backward()
@@ -304,14 +305,15 @@ AROUND = {
     "an evaluation in small batches": (UPDATES + SPLIT, "after the last step"),
     "a longer rollout": (LONGER + UPDATES, None),
     "a longer evaluation": (UPDATES + LONGER, None),
-    "a new evaluation": (UPDATES + ROLLOUT.format(calls="160 if CHANGED else 0", rows=4), None),
+    "a new evaluation": (UPDATES + NEW, None),
+    "small calls after it": (UPDATES + SAME + NEW, None),
     "saving before and after it": (UPDATES + SAVING + SAME + SAVING, None),
     "assertions in it": (UPDATES + SAME + ASSERTING, None),
 }
 
 
 @pytest.mark.parametrize(("body", "where"), AROUND.values(), ids=AROUND)
-def test_work_around_the_loop_fails_if_each_flop_takes_far_longer(predicting, body, where):
+def test_work_around_the_loop_fails_if_the_same_flops_take_far_longer(predicting, body, where):
     test = changed(predicting, body)
     check = test.by_kind["gpu_time"]
     assert (test.outcome, check["change"]) == ("failed" if where else "passed", pytest.approx(0))

@@ -1,7 +1,7 @@
 """The predicted time before a test's loop and after it, against its baseline.
 
-How much runs there is the test's choice, or chance's, as with the length of an episode. So only
-the time for each FLOP is judged, and only where it weighs on the whole test.
+How much runs there is the test's choice, or chance's, as with the length of an episode. So it
+fails only if no more arithmetic takes far longer, and that weighs on the whole test.
 """
 
 from collections.abc import Iterator, Mapping
@@ -31,15 +31,13 @@ def slower(
 ) -> Iterator[tuple[Finding, ...]]:
     """For each that fails: its figures, and their causes."""
     for when, stage in now.stages.items():
-        if (then := old.get(when)) is None:
+        if (then := old.get(when)) is None or stage.flops > then.flops:
             continue
-        scale = max(1, stage.flops / then.flops)
         for figure, usual in ((1, now.step_s), (0, now.busy_s)):
             then_s, now_s = then.ms[figure] / 1e3, stage.cost[figure]
-            loop_s, expected_s = now.steps * usual.median, scale * then_s
-            is_far = now_s >= max(THRESHOLDS.stages, 1 + floor) * expected_s > 0
-            if is_far and now_s - expected_s >= floor * (loop_s + expected_s):
-                facts = {"then": then_s, "now": now_s, "ratio": now_s / expected_s}
+            is_far = now_s >= max(THRESHOLDS.stages, 1 + floor) * then_s > 0
+            if is_far and now_s - then_s >= floor * (now.steps * usual.median + then_s):
+                facts = {"then": then_s, "now": now_s, "ratio": now_s / then_s}
                 finding = Finding(_REASONS[when], gpu=now.gpu, is_work=not figure, **facts)
                 yield finding, *causes.of_a_stage(stage, then, figure)
                 break
