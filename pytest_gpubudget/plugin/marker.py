@@ -160,3 +160,8 @@ def _settings(item: pytest.Item, marks: list[pytest.Mark], rerun: object) -> Set
     if fields.get("fake"):  # There is no time to gate.
         fields["rerun"] = False
     return Settings(**fields)
+
+
+def fixtures_of_measured(items: list[pytest.Item]) -> set[str]:
+    measured = filter(is_measured, items)
+    return {name for item in measured for name in getattr(item, "fixturenames", ())}

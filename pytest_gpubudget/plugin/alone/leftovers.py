@@ -136,8 +136,7 @@ class Leftovers:
             self._note_imports(imported, is_collecting=True)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        measured = filter(marker.is_measured, session.items)
-        self._fixtures = {name for item in measured for name in getattr(item, "fixturenames", ())}
+        self._fixtures = marker.fixtures_of_measured(session.items)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:

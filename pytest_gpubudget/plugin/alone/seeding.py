@@ -107,8 +107,7 @@ class Seeding:
                     source.set_state(state)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        measured = filter(marker.is_measured, session.items)
-        self._fixtures = {name for item in measured for name in getattr(item, "fixturenames", ())}
+        self._fixtures = marker.fixtures_of_measured(session.items)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
