@@ -34,7 +34,8 @@ def replacements() -> Iterator[Replacement]:
 def planning_unseen() -> Iterator[Replacement]:
     """DTensor tries each new operator on tensors of its own, which is no work of the card's."""
     owner, name = internals.place("propagate_tensor_meta_non_cached")
-    yield owner, name, _unseen(getattr(owner, name))
+    if hasattr(owner, name):
+        yield owner, name, _unseen(getattr(owner, name))
     name = "propagate_op_sharding_non_cached"
     yield owner, name, _unseen(_once_for_equal_tensors(getattr(owner, name)))
 

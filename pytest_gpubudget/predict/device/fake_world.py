@@ -84,7 +84,12 @@ def _without_other_groups() -> Iterator[None]:
 def _forget_groups() -> None:
     """DTensor's plans hold meshes, which would pass for a later world's of the same shape."""
     internals.unregister_all_process_groups()
-    internals.clear_sharding_prop_cache()
+    if clear := internals.find("clear_sharding_prop_cache"):
+        clear()
+    else:
+        internals.find(
+            "op_dispatcher"
+        ).sharding_propagator.propagate_op_sharding.cache.cache_clear()
     internals.gen_transform_infos.cache_clear()
 
 

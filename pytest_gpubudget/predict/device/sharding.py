@@ -37,7 +37,7 @@ def replacements() -> Iterator[Replacement]:
 def _meshes() -> Iterator[Replacement]:
     from torch.distributed.device_mesh import DeviceMesh
 
-    start, truth = DeviceMesh.__init__, vars(DeviceMesh)["device_type"].fget
+    start, own = DeviceMesh.__init__, vars(DeviceMesh).get("device_type")
     with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
         on_the_card = torch.empty(0, device="cpu")
         TAGS.put([(on_the_card.untyped_storage(), 0)])
@@ -54,7 +54,7 @@ def _meshes() -> Iterator[Replacement]:
 
     def device_type(mesh: Any) -> Any:
         """What the caller would be told of a tensor on the card."""
-        kind = truth(mesh)
+        kind = own.fget(mesh) if own else vars(mesh)["device_type"]
         if kind != "cpu" or torch.compiler.is_compiling():
             return kind
         caller = sys._getframe(1).f_code
@@ -66,8 +66,12 @@ def _meshes() -> Iterator[Replacement]:
         is_told = caller.co_name == "shard_dim_alltoall" or on_the_card.is_cuda
         return "cuda" if is_told else kind
 
+    def keep(mesh: Any, kind: str) -> None:
+        """In an earlier torch it is a plain attribute."""
+        vars(mesh)["device_type"] = kind
+
     yield DeviceMesh, "__init__", start_on_the_cpu
-    yield DeviceMesh, "device_type", property(device_type)
+    yield DeviceMesh, "device_type", property(device_type, None if own else keep)
 
 
 class _Cuda:

@@ -16,7 +16,7 @@ from torch import Tensor
 from pytest_gpubudget.predict.fake.compiling import stands_in_for_compiled_code
 from pytest_gpubudget.predict.fake.reading.readers import name
 from pytest_gpubudget.predict.fake.storages import Storages
-from pytest_gpubudget.system.patching import patched
+from pytest_gpubudget.system.patching import added, patched
 from pytest_gpubudget.tracking import internals
 
 __tracebackhide__ = True
@@ -51,7 +51,7 @@ def as_on_cuda(module: Any) -> Iterator[None]:
         return partial, full if kwargs.get("separate_full_blocks") else None
 
     with (
-        internals.replaced("validate_device", lambda *_: None),
+        added(*internals.place("validate_device"), lambda *_: None),
         internals.replaced("flex_attention_hop", attend),
         internals.replaced("convert_mask_to_block_mask", convert_unwritten),
         patched(module, "create_mask", create_unwritten),
