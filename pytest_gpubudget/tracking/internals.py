@@ -117,13 +117,16 @@ _ATTRIBUTES = {
 #: What the package does without on an earlier torch.
 _SINCE = {
     "accelerator_resetPeakStats": (2, 9),
+    "clear_sharding_prop_cache": (2, 11),
     "cuda_get_conv_benchmark_empty_cache": (2, 13),
     "fused_rms_norm": (2, 9),
     "fused_rms_norm_backward": (2, 9),
     "get_fp32_precision_getter": (2, 9),
     "install_callbacks": (2, 7),
+    "propagate_tensor_meta_non_cached": (2, 8),
     "set_fp32_precision_setter": (2, 9),
     "swap_data_ptr_": (2, 13),
+    "validate_device": (2, 8),
 }
 _PLACES = {
     name.lstrip("_") + suffix: (owner, name)

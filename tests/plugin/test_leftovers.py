@@ -6,6 +6,8 @@ import textwrap
 import pytest
 import torch
 
+from pytest_gpubudget.tracking.compiled import COMPILES_UNDER_MODE
+
 SEEN = """
 import json, os, torch
 
@@ -185,6 +187,9 @@ def test_a_cached_function_still_sets_what_it_would(predicting):
     assert list(seen.values()) == [["benchmark", "tf32"]] * 3
 
 
+@pytest.mark.skipif(
+    not COMPILES_UNDER_MODE, reason="this torch compiles nothing while it is tracked"
+)
 def test_what_an_earlier_test_compiled_is_forgotten_but_not_a_fixtures_warm_up(predicting):
     predicting.write("""
         seen = []

@@ -112,6 +112,9 @@ def _reduce(tensor: Tensor, ranks: int, given: dict[str, Any]) -> None:
     """The mean, the least and the largest of equal values are that value."""
     if lacks_data(tensor) or tensor.dtype is torch.bool:
         return
+    if not hasattr(given["reduce_op"], "op"):  # An earlier torch does not tell which it is.
+        _forget([tensor])
+        return
     how = dist.ReduceOp.RedOpType(given["reduce_op"].op())
     if how == dist.ReduceOp.SUM:
         tensor.mul_(ranks)

@@ -43,7 +43,7 @@ def _meshes() -> Iterator[Replacement]:
         TAGS.put([(on_the_card.untyped_storage(), 0)])
 
     @wraps(start)
-    def start_on_the_cpu(mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    def start_on_the_cpu(mesh: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
         # Where torch chooses for itself, it knows of no GPU.
         is_default = frames.caller((frames.OWN, inspect.getfile(DeviceMesh))).startswith(
             frames.TORCH
