@@ -252,6 +252,11 @@ def test_a_lone_step_fails_for_more_work_and_not_for_its_place(predicting, model
     predicting.update("-p", "no:randomly").assert_outcomes(passed=2)
     result = predicting.check("-p", "no:randomly", REVERSED=1)
     assert (result.ret, "The order of the tests could explain that" in result.text) == (0, True)
+    for name, text in predicting.baselines("memory/**/*.json").items():
+        file = json.loads(text)
+        del file["tests"]["test_it[2]"]["default"]["work"]["inherits"]  # An update puts it back.
+        (predicting.path / "baselines" / name).write_text(json.dumps(file))
+    predicting.update("-p", "no:randomly")
     predicting.check("-p", "no:randomly", PASSES=2).assert_outcomes(failed=2)
 
 

@@ -181,7 +181,7 @@ def update(
         return new, result(Finding("work_moved", counters=moved))
     is_same = old.torch == torch
     is_whole = old.by_line is not None or new.by_line is None
-    is_whole = is_whole and old.has_set_up == new.has_set_up
+    is_whole = is_whole and (old.has_set_up, old.inherits) == (new.has_set_up, new.inherits)
     is_whole = is_whole and all(then.is_known for then, _ in pairs.values())
     return old if is_same and is_whole else new, result(
         Finding("work_kept", on=None if is_same else torch)
