@@ -211,15 +211,22 @@ def test_compiled_code_counts_earlier_tensors_and_is_not_compiled_again(suite, g
         @torch.compile(backend=backend)
         def run(batch): return MODEL(batch), SCALE[:4] + 1
 
+        with torch.no_grad():
+            run(BATCHES[0])
+
+        # The import's graph serves until a test has compiled, and the next starts without any.
         @pytest.mark.gpu_budget(mb=500)
-        @pytest.mark.parametrize("turn", [1, 2])
+        @pytest.mark.parametrize("turn", [1, 2, 3])
         def test_it(turn):
+            graphs.clear()
             with torch.no_grad():
                 for batch in BATCHES: run(batch)
-            assert len(graphs) == 1
+            assert len(graphs) == (turn == 3)
+            if turn == 2:
+                torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     """)
     result = check()
-    result.assert_outcomes(passed=2)
+    result.assert_outcomes(passed=3)
     for test in result.tests.values():
         assert memory(test)["earlier_bytes"] == (16 + 12 + 2 * 12) * 2**20
 
