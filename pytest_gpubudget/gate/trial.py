@@ -254,7 +254,7 @@ def _of_the_order(check: Check) -> Check:
     if check.verdict != "fail":
         return check
     finding = Finding("other_order", grown=check.finding)
-    return replace(check, verdict="inconclusive", finding=finding, is_noise=True, notes=())
+    return check.as_noise(finding)
 
 
 def _maps_buffers(measurement: Measurement) -> bool:

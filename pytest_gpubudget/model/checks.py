@@ -1,6 +1,6 @@
 """What judging gives: checks and what they found. `report.sentences` puts them into words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pytest_gpubudget.model.units import Margin
@@ -48,6 +48,10 @@ class Check:
         """The culprit of a failure, as in `model.py:41`."""
         lines = (note.facts.get("line") for note in self.notes if self.verdict == "fail")
         return next(filter(None, lines), None)
+
+    def as_noise(self, finding: Finding) -> "Check":
+        """A failure that chance may explain, as `finding` says."""
+        return replace(self, verdict="inconclusive", finding=finding, is_noise=True, notes=())
 
 
 @dataclass(frozen=True)

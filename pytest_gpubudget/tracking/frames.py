@@ -1,10 +1,12 @@
 """Telling the user's code from that of libraries."""
 
+import ast
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
+import warnings
 from contextlib import suppress
 from functools import cache
 from types import FrameType, TracebackType
@@ -54,6 +56,16 @@ def place(file: str, line: int) -> str:
 def source(file: str, line: int) -> str:
     linecache.checkcache(file)
     return linecache.getline(file, line).strip()
+
+
+def nodes_of(text: str) -> list[ast.AST]:
+    """Of an imported file's text. There are none if it was edited meanwhile, or is generated."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They were given when the file was imported.
+            return list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):
+        return []
 
 
 def users_line(raised: TracebackType | None = None) -> str:

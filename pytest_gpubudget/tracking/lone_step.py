@@ -2,11 +2,11 @@
 
 import ast
 import linecache
-import warnings
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
+from pytest_gpubudget.tracking.frames import nodes_of
 from pytest_gpubudget.tracking.internals import get_sequence_nr
 from pytest_gpubudget.tracking.ledger import CallSite, Line
 
@@ -46,13 +46,7 @@ class Assertions:
 @lru_cache(maxsize=64)
 def _assertions(source: str) -> frozenset[int]:
     """The lines of `assert` statements, and of calls such as `assert_close` and `assertEqual`."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They were given when the file was imported.
-            nodes: Iterable[Any] = ast.walk(ast.parse(source))
-    except SyntaxError:  # The file was edited meanwhile, or its code is generated.
-        return frozenset()
-    found = filter(_is_an_assertion, nodes)
+    found: Iterable[Any] = filter(_is_an_assertion, nodes_of(source))
     return frozenset(n for each in found for n in range(each.lineno, each.end_lineno + 1))
 
 

@@ -6,7 +6,6 @@ another way. Where batches differ in size, the heaviest and the mean one then mo
 
 import math
 from collections import Counter
-from dataclasses import replace
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -82,4 +81,4 @@ def time(check: Check, chance: float, floor: float) -> Check:
     if not chance or check.change is None or check.change >= chance + floor:
         return check
     finding = Finding("time_of_other_batches", slower=check.finding)
-    return replace(check, verdict="inconclusive", finding=finding, is_noise=True, notes=())
+    return check.as_noise(finding)

@@ -18,10 +18,10 @@ def check(name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: 
     found = _check_steps(name, now, floor, old, against)
     if found.verdict == "fail" or against.is_other_torch(old.torch):
         return found
-    for finding, *lines in stages.slower(now, old.stages, floor):
-        notes = (*lines, Finding("stage_fails", factor=THRESHOLDS.stages))
-        return replace(found, verdict="fail", finding=finding, notes=notes, is_noise=False)
-    return found
+    if not (slower := stages.slower(now, old.stages, floor)):
+        return found
+    notes = (*slower[1:], Finding("stage_fails", factor=THRESHOLDS.stages))
+    return replace(found, verdict="fail", finding=slower[0], notes=notes, is_noise=False)
 
 
 def _check_steps(

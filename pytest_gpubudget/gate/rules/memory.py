@@ -68,7 +68,7 @@ def _check(
     if baseline is None:
         return result("no-baseline", Finding("no_memory_baseline", others=None))
     metric = _shared_metric(memory, baseline, settings)
-    if batches.have_a_chance_order(measurement, baseline):
+    if is_shuffled := batches.have_a_chance_order(measurement, baseline):
         metric = "allocated"  # What is reserved beyond that depends on their order.
     peak, old = memory.peak(metric), baseline.peak(metric)
     if peak is None or old is None:
@@ -97,7 +97,8 @@ def _check(
         return budgets.with_circumstances(failed, memory, peak - old - threshold + 1)
     if missed := memory.incomplete or memory.elsewhere:
         return result("inconclusive", Finding("uncompared", why=missed))
-    if metric == "allocated" and (failed_in_reserve := _check_reserve(measurement, baseline)):
+    judges_reserve = metric == "allocated" and not is_shuffled
+    if judges_reserve and (failed_in_reserve := _check_reserve(measurement, baseline)):
         return failed_in_reserve
     if verdict == "improved" and not is_chance:
         return result("improved", Finding("shrank", figures=figures))
@@ -117,9 +118,8 @@ def _excuse(measurement: Measurement, old: MemoryBaseline, excess_bytes: float) 
 def _check_reserve(measurement: Measurement, baseline: MemoryBaseline) -> Check | None:
     """A failure, if much more is reserved beside the tensors, which can make a card run out too."""
     memory, then = measurement.memory, baseline.peak_reserved_bytes
-    # The collector, another stream and the order of the batches decide which blocks are free.
+    # What the collector, another stream or a thread holds up decides by chance what is free.
     is_chance = bool(baseline.garbage or (memory.source == "measured" and memory.worst))
-    is_chance = is_chance or batches.have_a_chance_order(measurement, baseline)
     is_chance = is_chance or bool(measurement.composition and measurement.composition.raced_bytes)
     is_unlike = memory.inherited_bytes or _unseen_by(baseline, memory, "reserved")
     if not (then and (now := memory.peak_reserved_bytes)) or is_chance or is_unlike:

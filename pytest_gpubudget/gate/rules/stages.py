@@ -4,7 +4,7 @@ How much runs there is the test's choice, or chance's, as with the length of an 
 fails only if no more arithmetic takes far longer, and that weighs on the whole test.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from pytest_gpubudget.diagnose import gpu_time as causes
 from pytest_gpubudget.model.baseline import StageBaseline
@@ -26,10 +26,8 @@ def has_moved(old: Mapping[When, StageBaseline], new: Mapping[When, StageBaselin
     return old.keys() != new.keys() or any(old[when].ms != new[when].ms for when in old)
 
 
-def slower(
-    now: GpuTime, old: Mapping[When, StageBaseline], floor: float
-) -> Iterator[tuple[Finding, ...]]:
-    """For each that fails: its figures, and their causes."""
+def slower(now: GpuTime, old: Mapping[When, StageBaseline], floor: float) -> tuple[Finding, ...]:
+    """Of the first that fails: its figures, and their causes."""
     for when, stage in now.stages.items():
         if (then := old.get(when)) is None or stage.flops > then.flops:
             continue
@@ -39,5 +37,5 @@ def slower(
             if is_far and now_s - then_s >= floor * (now.steps * usual.median + then_s):
                 facts = {"then": then_s, "now": now_s, "ratio": now_s / then_s}
                 finding = Finding(_REASONS[when], gpu=now.gpu, is_work=not figure, **facts)
-                yield finding, *causes.of_a_stage(stage, then, figure)
-                break
+                return finding, *causes.of_a_stage(stage, then, figure)
+    return ()

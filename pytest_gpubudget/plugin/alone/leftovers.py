@@ -72,20 +72,20 @@ class Leftovers:
 
     def _note_imports(self, before: list[Any], is_collecting: bool) -> None:
         """A module is imported only once, so what it sets has to stay for others that need it."""
-        for name, value in self._look().items():
-            from pytest_gpubudget.plugin.alone import once, sources, switches
+        if not (changed := self._look()):
+            return
+        from pytest_gpubudget.plugin.alone import once, sources, switches
 
-            words, now = switches.SWITCHES[name].words, [*sys.modules.values()]
-            earlier = sources.users(before)
-            if words and sources.mention(sources.users(now) - earlier, words):
+        now, earlier = [*sys.modules.values()], sources.users(before)
+        new, users_new = sources.files(now) - sources.files(before), sources.users(now) - earlier
+        for name, value in changed.items():
+            words = switches.SWITCHES[name].words
+            if words and sources.mention(users_new, words):
                 self._changes.append(_Change(name, value, earlier=earlier))
             elif (
                 is_collecting  # It may be a library's doing.
                 or once.may_have_set(words)
-                or (
-                    words
-                    and sources.set_at_the_top(sources.files(now) - sources.files(before), words)
-                )
+                or (words and sources.set_at_the_top(new, words))
             ):
                 self._changes.append(_Change(name, value))
 

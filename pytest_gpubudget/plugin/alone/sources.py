@@ -4,13 +4,12 @@ import ast
 import linecache
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.util import resolve_name
 from itertools import accumulate
 
-from pytest_gpubudget.tracking.frames import is_users
+from pytest_gpubudget.tracking.frames import is_users, nodes_of
 
 #: A source file, and the package that it is in.
 Module = tuple[str, str]
@@ -56,12 +55,7 @@ def _source(file: str) -> str:
 @cache
 def _imports(file: str, package: str) -> frozenset[str]:
     """With the packages that they are in."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They were given when the file was imported.
-            nodes = ast.walk(ast.parse(_source(file)))
-    except (SyntaxError, ValueError):  # It was edited meanwhile.
-        return frozenset()
+    nodes = nodes_of(_source(file))
     names = [package, *(name for node in nodes for name in _names(node, package))]
     return frozenset(part for name in names for part in accumulate(name.split("."), "{}.{}".format))
 

@@ -55,9 +55,7 @@ class Confirmation:
             if check not in doubtful:
                 said = message(check, judgement.against).partition("\n")[0]
                 finding = Finding("text", text=f"{said}. {_NOT_REPEATED}")
-                judgement.checks[judgement.checks.index(check)] = replace(
-                    check, verdict="inconclusive", finding=finding, is_noise=True, notes=()
-                )
+                judgement.checks[judgement.checks.index(check)] = check.as_noise(finding)
         self._failures += bool(doubtful)
 
 

@@ -262,10 +262,8 @@ def _outside_torch(stand_in: Callable[..., Any], truth: Callable[..., Any]) -> C
 
 def _can_use(backend: str, truth: Callable[..., bool]) -> Callable[..., bool]:
     def can_use(params: Any, debug: bool = False) -> bool:
-        is_inside = torch.compiler.is_dynamo_compiling() or frames.caller((frames.OWN,)).startswith(
-            frames.TORCH
-        )
-        if is_inside or Redirector.current is None or not Redirector.current.has(params.query):
+        current = Redirector.current if presence.is_asked_from_outside() else None
+        if current is None or not current.has(params.query):
             return truth(params, debug)
         names = ("query", "key", "value", "attn_mask", "is_causal", "enable_gqa")
         given = {name: getattr(params, name, False) for name in names}

@@ -43,6 +43,12 @@ def listening(listener: Listener | None = None) -> AbstractContextManager[None]:
     return _LISTENING.held(listener)
 
 
+def is_asked_from_outside() -> bool:
+    """Whether a stand-in was called by other code than torch's, and is not being traced."""
+    is_traced = torch.compiler.is_dynamo_compiling()
+    return not is_traced and not frames.caller((frames.OWN,)).startswith(frames.TORCH)
+
+
 def _answering(answer: Callable[[], Any], truth: Callable[..., Any]) -> Callable[..., Any]:
     """torch itself is told the truth, so that it never reaches for CUDA."""
 

@@ -185,16 +185,12 @@ def _defaults() -> Iterator[tuple[Any, str, Any]]:
     set_type = torch.set_default_tensor_type
     has_set_the_device = False
 
-    def is_outside() -> bool:
-        is_traced = torch.compiler.is_dynamo_compiling()
-        return not is_traced and not frames.caller((frames.OWN,)).startswith(frames.TORCH)
-
     def device_by_default() -> torch.device:
-        is_the_card = is_outside() and str(default_device()).startswith("cuda")
+        is_the_card = presence.is_asked_from_outside() and str(default_device()).startswith("cuda")
         return Redirector.cuda if is_the_card else get_device()
 
     def module_of(device: Any = None) -> Any:
-        is_the_card = device is None and presence.is_shown() and is_outside()
+        is_the_card = device is None and presence.is_shown() and presence.is_asked_from_outside()
         return torch.cuda if is_the_card else get_module(device)
 
     def set_type_and_device(kind: Any) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pytest_gpubudget.model.gpu_time import Cost, LineCost, Reason, Stage
-from pytest_gpubudget.predict.time.accounts import Account, Totals, line_cost
+from pytest_gpubudget.predict.time.accounts import Account, Totals, line_cost, rounded
 from pytest_gpubudget.tracking.ledger import Line
 from pytest_gpubudget.tracking.lone_step import Assertions
 
@@ -24,7 +24,7 @@ def of(accounts: Iterable[Account]) -> Stage | None:
             reasons[line].add_reasons(launch, calls, idle_s)
     if not flops:
         return None
-    cost = Cost(*(round(sum(each), 9) for each in zip(*lines.values(), strict=True)))
+    cost = Cost(*(rounded(sum(each)) for each in zip(*lines.values(), strict=True)))
     kept: list[LineCost] = [
         line_cost(at, own, reasons[at].costliest(1)) for at, own in lines.costliest(1).items() if at
     ]
