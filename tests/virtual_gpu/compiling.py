@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from itertools import product
 from pathlib import Path
 from unittest import SkipTest
 
@@ -21,12 +22,13 @@ _BUILT = PACKAGE.parent.parent / "build" / "virtual-gpu"
 _FLAGS = ("-shared", "-fPIC", "-O1", "-g", "-pthread", "-D_GNU_SOURCE")
 _WARNINGS = ("-Wall", "-Wextra", "-Wno-unused-parameter")
 
-#: A header from each folder that is needed, by the package that a CUDA 13 torch installs it with.
+#: A header from each folder that is needed, by the package that torch installs it with. CUDA 13
+#: and CUDA 12 have the runtime's in different folders.
 _HEADERS = (
-    ("nvidia", "cu13/include", "cuda_runtime_api.h"),
-    ("nvidia", "cudnn/include", "cudnn_graph.h"),
-    ("nvidia", "nccl/include", "nccl.h"),
-    ("triton", "backends/nvidia/include", "crt/host_defines.h"),
+    ("nvidia", ("cu13/include", "cuda_runtime/include"), "cuda_runtime_api.h"),
+    ("nvidia", ("cudnn/include",), "cudnn_graph.h"),
+    ("nvidia", ("nccl/include",), "nccl.h"),
+    ("triton", ("backends/nvidia/include",), "crt/host_defines.h"),
 )
 
 
@@ -48,13 +50,13 @@ def cuda_library() -> Path:
     return _compile(CUDA_LIBRARY, sources, [*includes, "-ldl"])
 
 
-def _include_folder(package: str, folder: str, header: str) -> Path:
+def _include_folder(package: str, folders: tuple[str, ...], header: str) -> Path:
     spec = importlib.util.find_spec(package)
-    for root in (spec and spec.submodule_search_locations) or ():
+    for root, folder in product((spec and spec.submodule_search_locations) or (), folders):
         if Path(root, folder, header).exists():
             return Path(root, folder)
     raise Unavailable(
-        f"the virtual GPU needs a build of torch for CUDA 13, which brings {package}/{folder}; "
+        f"the virtual GPU needs a build of torch for CUDA, which brings {header} in {package}; "
         "`make test-cuda` installs one"
     )
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 from torch.nn import functional as fn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -392,7 +393,7 @@ def record():
     with this_side() as side:
         for name in CASES:
             rows, alike = known.get(name, {}) | {RELEASE: summary(trace(side, name))}, {}
-            for release, row in sorted(rows.items()):
+            for release, row in sorted(rows.items(), key=lambda pair: Version(pair[0])):
                 alike.setdefault(tuple(row), []).append(release)
             lines.append(json.dumps({name: {" ".join(v): k for k, v in alike.items()}})[1:-1])
     RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -29,7 +29,7 @@ class Measured:
 
     @contextlib.contextmanager
     def recording(self, row):
-        torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+        torch.cuda.memory._record_memory_history(context=None)
         torch.cuda.set_sync_debug_mode("warn")
         try:
             with warnings.catch_warnings(record=True) as said, profile() as calls:

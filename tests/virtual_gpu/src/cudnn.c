@@ -137,9 +137,11 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const source,
         break;
     case CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT: *number = engine_count(descriptor); break;
     case CUDNN_ATTR_ENGINE_GLOBAL_INDEX: *number = descriptor->engine; break;
-    case CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE:
-    case CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE: *number = workspace_bytes(descriptor); break;
+#if CUDNN_VERSION >= 90200
     case CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED: *(int32_t *)values = 0; break;
+    case CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE:
+#endif
+    case CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE: *number = workspace_bytes(descriptor); break;
     default: count = 0;
     }
     if (found) *found = count;

@@ -108,26 +108,37 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *captured) {
     return fail(cudaErrorStreamCaptureInvalidated);
 }
 
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
-                                     unsigned long long *id, cudaGraph_t *captured,
-                                     const cudaGraphNode_t **dependencies,
-                                     const cudaGraphEdgeData **edges, size_t *dependency_count) {
-    LOCKED;
-    TRY(resolve_stream(&stream));
-    cudaGraph_t graph = stream->capture;
-    *status = !graph             ? cudaStreamCaptureStatusNone
-              : graph->is_broken ? cudaStreamCaptureStatusInvalidated
-                                 : cudaStreamCaptureStatusActive;
-    if (id) *id = graph ? graph->id : 0;
-    if (captured) *captured = graph;
-    if (dependencies) *dependencies = NULL;
-    if (edges) *edges = NULL;
-    if (dependency_count) *dependency_count = 0;
-    return cudaSuccess;
+static enum cudaStreamCaptureStatus status_of(cudaGraph_t graph) {
+    if (!graph) return cudaStreamCaptureStatusNone;
+    return graph->is_broken ? cudaStreamCaptureStatusInvalidated : cudaStreamCaptureStatusActive;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
-    return cudaStreamGetCaptureInfo(stream, status, NULL, NULL, NULL, NULL, NULL);
+    LOCKED;
+    TRY(resolve_stream(&stream));
+    *status = status_of(stream->capture);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
+                                     unsigned long long *id, cudaGraph_t *captured,
+                                     const cudaGraphNode_t **dependencies,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData **edges,
+#endif
+                                     size_t *dependency_count) {
+    LOCKED;
+    TRY(resolve_stream(&stream));
+    cudaGraph_t graph = stream->capture;
+    *status = status_of(graph);
+    if (id) *id = graph ? graph->id : 0;
+    if (captured) *captured = graph;
+    if (dependencies) *dependencies = NULL;
+#if CUDART_VERSION >= 13000
+    if (edges) *edges = NULL;
+#endif
+    if (dependency_count) *dependency_count = 0;
+    return cudaSuccess;
 }
 
 /* Nodes can be counted, but not listed. */

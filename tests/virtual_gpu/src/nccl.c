@@ -15,6 +15,8 @@
 /* nccl.h includes these, but uses nothing of them, and they need headers that only nvcc brings. */
 #define __CUDA_FP16_H__
 #define __CUDA_BF16_H__
+#define __CUDA_FP8_H__
+#define __CUDA_BF16_TYPES_EXIST__
 #include <nccl.h>
 
 #define COMMUNICATOR_BYTES (64 * MIB)
