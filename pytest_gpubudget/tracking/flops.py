@@ -12,6 +12,7 @@ aten = torch.ops.aten
 
 #: Takes an operator's arguments and its result.
 Formula = Callable[[Any, Any], int]
+_FUSED = [f"_scaled_dot_product_{name}_attention" for name in ("flash", "efficient", "cudnn")]
 
 
 def _product(first: int) -> Formula:
@@ -24,6 +25,19 @@ def _product(first: int) -> Formula:
 def _attention(query: int, products: int) -> Formula:
     def formula(args: Any, result: Any) -> int:
         return int(2 * products * args[query].numel() * args[query + 1].shape[-2])
+
+    return formula
+
+
+def _fused_attention(query: int, by_keys: int, by_values: int) -> Formula:
+    """So many products are as wide as the keys, and as the values. Heads may be grouped, which
+    the formulas of an earlier torch refuse.
+    """
+
+    def formula(args: Any, result: Any) -> int:
+        queries, keys, values = (part.shape for part in args[query : query + 3])
+        width = by_keys * keys[-1] + by_values * values[-1]
+        return int(2 * math.prod(queries[:-1]) * keys[-2] * width)
 
     return formula
 
@@ -58,6 +72,8 @@ _FORMULAS: dict[Any, Formula] = {
     **dict.fromkeys((aten.addmm, aten.baddbmm, aten.addmv), _product(1)),
     aten._scaled_dot_product_flash_attention_for_cpu: _attention(0, products=2),
     aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention(1, products=5),
+    **{getattr(aten, name): _fused_attention(0, 1, 1) for name in _FUSED},
+    **{getattr(aten, f"{name}_backward"): _fused_attention(1, 3, 2) for name in _FUSED},
     aten.mkldnn_rnn_layer: _recurrent(passes=1),
     aten.mkldnn_rnn_layer_backward: _recurrent(passes=2),
     aten.convolution_backward: _convolution_backward,

@@ -49,6 +49,14 @@ def test_random_programs_have_the_predicted_peaks(
         assert ours_reserved == pytest.approx(reserved, rel=share), program
 
 
+@pytest.mark.parametrize("card", ["H100", "B200", "L4", "T4"])
+def test_attention_takes_the_back_end_that_torch_chooses(card, virtual_gpu):
+    virtual_gpu(capability=cards.find(card).capability)
+    found = printed("choices", card)
+    assert found["wrong"] == []
+    assert "efficient" in found["chosen"] and ("flash" in found["chosen"]) == (card != "T4")
+
+
 def test_idioms_wait_for_the_card_as_often_as_torch_warns_that_they_do(virtual_gpu):
     virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
     real = printed("idioms")

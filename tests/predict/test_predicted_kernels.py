@@ -83,7 +83,7 @@ def test_a_reduction_over_many_rows_has_scratch():
         ("A100", torch.float32, 6, False, None),
         ("A100", torch.float64, 64, False, None),
         ("T4", torch.float16, 64, False, "Efficient"),
-        ("H100", torch.bfloat16, 64, True, "Cudnn"),
+        ("H100", torch.bfloat16, 64, True, "Cudnn" if RELEASE >= (2, 11) else "Efficient"),
     ],
 )
 def test_the_attention_back_end(gpu, dtype, width, masked, backend):

@@ -57,6 +57,7 @@ def usable(card: Card, given: dict[str, Any]) -> set[str | None]:
     is_too_wide = card.capability in ((8, 6), (8, 9), (12, 0)) and trains and width > 192
     has_dtype = is_recent or query.dtype is not torch.bfloat16
     grain = 8 if is_half else 4 if is_recent else 1
+    shuns_one_query = card.capability[0] == 10 and RELEASE >= (2, 14)
     can = {
         "flash": cuda.flash_sdp_enabled()
         and (is_half and is_recent and mask is None)
@@ -69,17 +70,27 @@ def usable(card: Card, given: dict[str, Any]) -> set[str | None]:
         and not any(size % grain for size in widths),
         "cudnn": cuda.cudnn_sdp_enabled()
         and (is_half and is_recent and key.shape[2] > 1)
-        and not any(
-            size % 8 or size > (256 if card.capability == (9, 0) else 128) for size in widths
-        )
-        and not (trains and widths == (192, 192) and RELEASE >= (2, 14))
-        and not (given["dropout_p"] and query.shape[2] == 1)
+        and _suit_cudnn(widths, card, trains)
+        and not (query.shape[2] == 1 and (given["dropout_p"] or shuns_one_query))
         and not (mask is not None and mask.requires_grad)
-        and not (given["dropout_p"] * 16 % 1 and RELEASE >= (2, 13))
+        and not (given["dropout_p"] * 16 % 1 and RELEASE >= (2, 12))
         and not torch.are_deterministic_algorithms_enabled(),
         None: cuda.math_sdp_enabled(),
     }
     return {backend for backend, is_usable in can.items() if is_usable}
+
+
+def _suit_cudnn(widths: tuple[int, int], card: Card, trains: bool) -> bool:
+    """Those of the keys and of the values."""
+    if any(size % 8 for size in widths):
+        return False
+    if max(widths) <= 128:
+        return True
+    if RELEASE < (2, 14):
+        is_allowed = max(widths) <= 256 if card.capability[0] == 9 else widths == (192, 128)
+    else:
+        is_allowed = widths in ((192, 128), (256, 256)) if trains else max(widths) <= 256
+    return card.capability[0] in (9, 10) and is_allowed
 
 
 def attend(backend: str, given: dict[str, Any]) -> Tensor:

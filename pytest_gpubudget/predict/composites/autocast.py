@@ -31,7 +31,7 @@ FLOAT32 = """
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-""" + ("rms_norm" if RELEASE >= (2, 13) else "")
+""" + ("rms_norm" if RELEASE >= (2, 12) else "")
 #: These get dtype=float32, unless they were given a dtype.
 FLOAT32_RESULT = """
     cumprod cumsum linalg_matrix_norm linalg_matrix_norm.str_ord linalg_vector_norm log_softmax.int

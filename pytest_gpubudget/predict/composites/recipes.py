@@ -103,19 +103,26 @@ class _RmsNorm(torch.autograd.Function):
         backward = torch.ops.gpubudget._fused_rms_norm_backward
         if torch.is_grad_enabled():  # For a second derivative, the scale has to follow the input.
             backward = internals.fused_rms_norm_backward
-            scale = internals.fused_rms_norm(source, ctx.shape, None, ctx.eps)[1]
+            scale = _scaled(source, ctx.shape, None, ctx.eps)[1]
         return *backward(above, source, ctx.shape, scale, weight, wanted), None, None
+
+
+def _scaled(source: Tensor, shape: Any, weight: Tensor | None, eps: Any) -> tuple[Tensor, Tensor]:
+    """The result of RMSNorm, and the scale of each row, which is never in 16 bits."""
+    wide = source.to(torch.promote_types(source.dtype, torch.float32))
+    squares = wide.square().mean(list(range(-len(shape), 0)), keepdim=True)
+    scale = (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (wide * scale if weight is None else wide * scale * weight).to(source.dtype), scale
 
 
 @cache
 def _define_rms_norm() -> torch.library.Library:
     """Twins of CUDA's operators. A CPU kernel for those would change runs that predict nothing."""
     library = torch.library.Library("gpubudget", "FRAGMENT")
-    for name in ("_fused_rms_norm", "_fused_rms_norm_backward"):
+    backward = internals.fused_rms_norm_backward
+    for name, kernel in (("_fused_rms_norm", _scaled), ("_fused_rms_norm_backward", backward)):
         library.define(str(internals.schema_of(find(name))).removeprefix("aten::"))
-        library.impl(
-            name, partial(on_copies, internals.find(name[1:])), "CompositeExplicitAutograd"
-        )
+        library.impl(name, partial(on_copies, kernel), "CompositeExplicitAutograd")
     return library
 
 
@@ -174,7 +181,7 @@ class Composites:
         self._card = card
         self._on_device = on_device
         recipes = dict(_RECIPES)
-        if internals.find("fused_rms_norm"):
+        if RELEASE >= (2, 9):
             _define_rms_norm()
             recipes["rms_norm"] = _rms_norm
         self._kernels = {

@@ -39,9 +39,9 @@ def _splits(blocks: int, key_blocks: int, card: Card) -> int:
 @rule("_scaled_dot_product_flash_attention")
 def _flash(given: Given, results: Results, card: Card) -> Plan:
     """Each part of the keys gives a result in float32."""
-    state = {6: 16, 7: 8}  # Of the random numbers.
+    state = {6: 16, 7: 8} if RELEASE >= (2, 7) else {6: 0, 7: 0}  # Of the random numbers.
     if given["dropout_p"]:
-        return Plan(sizes=state, after=[16])
+        return Plan(sizes=state, after=[state[6]])
     (batch, heads, length, width), key = given["query"].shape, given["key"]
     if length == 1:  # The heads that share keys are taken as the queries of one.
         heads, length = key.shape[1], heads // key.shape[1]

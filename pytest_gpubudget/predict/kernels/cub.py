@@ -4,6 +4,7 @@ The tiles are those for an A100. Another card's change a sort's storage by a few
 """
 
 from pytest_gpubudget.predict.kernels.plan import parts, round_up
+from pytest_gpubudget.tracking.internals import RELEASE
 
 _DIGIT_BITS, _DIGITS = 8, 256
 
@@ -11,11 +12,10 @@ _DIGIT_BITS, _DIGITS = 8, 256
 def scan(count: int, item_bytes: int) -> int:
     """A flag and a total for each tile, and for a warp of padding."""
     tiles = 32 + parts(count, 128 * (60 // max(item_bytes, 4)))
-    if (
-        item_bytes == 2
-    ):  # CUB does not know torch's 16-bit floats, and keeps flags and totals apart.
-        return _aligned(4 * tiles, 2 * tiles, 2 * tiles, 1)
-    return _aligned(tiles * 2 * max(item_bytes, 4), 1)
+    extra = [1] if RELEASE >= (2, 11) else []  # These are built with CUDA 13.
+    if item_bytes == 2:  # CUB does not know torch's halves, and keeps flags and totals apart.
+        return _aligned(4 * tiles, 2 * tiles, 2 * tiles, *extra)
+    return _aligned(tiles * 2 * max(item_bytes, 4), *extra)
 
 
 def sort(count: int, key_bytes: int, value_bytes: int, bits: int) -> int:
@@ -34,3 +34,7 @@ def segmented_sort(count: int, key_bytes: int, value_bytes: int) -> int:
 
 def _aligned(*sizes: int) -> int:
     return sum(round_up(size, 256) for size in sizes) + 255
+
+
+#: Of one tile, which is all that the scans over thread blocks or distinct indices have as a rule.
+SCAN_BY_KEY = _aligned(33 * 16, 1)

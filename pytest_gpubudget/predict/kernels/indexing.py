@@ -139,7 +139,7 @@ def _summing_rows(given: Given, gradient: Tensor, result: Tensor, card: Card) ->
     else:
         sums = [partial_sums * gradient.shape[-1] * wide(gradient)]
     held = [size(indices)] * (2 if given["scale_grad_by_freq"] else 1) + [8]
-    lengths, scan = [segments * each] * 2, cub.scan(1, 8)
+    lengths, scan = [segments * each] * 2, cub.SCAN_BY_KEY
     bits = max(words.bit_length(), 1) if RELEASE >= (2, 13) else 8 * each
     return Plan(
         before=[*copies(indices, gradient), size(indices), size(indices)],

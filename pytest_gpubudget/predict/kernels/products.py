@@ -16,8 +16,9 @@ from pytest_gpubudget.predict.kernels.plan import (
 from pytest_gpubudget.predict.kernels.reducing import staging
 from pytest_gpubudget.tracking.internals import RELEASE
 
-#: These releases keep a workspace for cuBLASLt. Later ones lend it cuBLAS's.
-_LT_WORKSPACE = ("cuBLASLt", 2**20) if (2, 9) <= RELEASE < (2, 13) else None
+#: cuBLASLt's workspace. torch 2.9 to 2.12 keep it, earlier ones take it for each product, and later
+#: ones lend it cuBLAS's.
+_LT_BYTES = 2**20
 
 
 @rule("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
@@ -30,10 +31,12 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
     if "beta" not in given:
         operands.insert(0, given["self"])
     copied = [size(matrix) for matrix in operands if not suits_cublas(matrix)]
-    lasting = (
-        _LT_WORKSPACE if "mat1" in given and _is_a_bias(given["self"], given["mat2"]) else None
-    )
-    return Plan(after=copied, uses_cublas=results[0].numel() > 0, lasting=lasting)
+    plan = Plan(after=copied, uses_cublas=results[0].numel() > 0)
+    if RELEASE >= (2, 13) or "mat1" not in given or not _is_a_bias(given["self"], given["mat2"]):
+        return plan
+    if RELEASE >= (2, 9):
+        return plan._replace(lasting=("cuBLASLt", _LT_BYTES))
+    return plan._replace(after=[*copied, _LT_BYTES])
 
 
 def _is_a_bias(term: Tensor, right: Tensor) -> bool:

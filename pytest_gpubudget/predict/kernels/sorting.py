@@ -68,8 +68,10 @@ def _selecting(rows: int, length: int, k: int, item_bytes: int, card: Card) -> S
     if length >= next((least for most, least in _SPREAD_FROM if rows <= most), 400):
         per_thread = min(max(parts(rows * length, card.multiprocessors * 6 * 256), 4), 64)
         blocks = rows * parts(length, per_thread * 256)
-        counts = [rows * item_bytes, 8 * rows, 2 * rows * max(item_bytes, 4), blocks * 256 * 2]
-        counts += [rows * 256 * 4, 4 * blocks, 4 * blocks, cub.scan(1, 8)]
+        buffers = 2 if RELEASE >= (2, 7) else 1
+        counts = [rows * item_bytes, buffers * 4 * rows, buffers * rows * max(item_bytes, 4)]
+        counts += [blocks * 256 * 2, rows * 4 * (256 if RELEASE >= (2, 10) else 1)]
+        counts += [4 * blocks, 4 * blocks, cub.SCAN_BY_KEY]
     if k <= _SHORT_ROW:
         return counts
     return largest(counts, [8 * rows * k, rows * k * item_bytes, *_sorting(rows, k, item_bytes)])
@@ -137,7 +139,7 @@ def _multinomial(given: Given, results: Results, card: Card) -> Plan:
     if given["replacement"] and draws > 1:
         storage = [cub.scan(length, source.element_size())] if rows == 1 else []
         return Plan(after=[*[size(source)] * 3, *storage])
-    checks = [source.element_size()] * (2 if RELEASE >= (2, 13) else 0) + [1, 1]
+    checks = [source.element_size()] * (2 if RELEASE >= (2, 12) else 0) + [1, 1]
     if draws == 1:
         return Plan(after=[*checks, size(source)])
     selecting = _selecting(rows, length, draws, source.element_size(), card)

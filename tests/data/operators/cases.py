@@ -392,7 +392,11 @@ def record():
     known, lines = recorded(), []
     with this_side() as side:
         for name in CASES:
-            rows, alike = known.get(name, {}) | {RELEASE: summary(trace(side, name))}, {}
+            rows, alike, passes = known.get(name, {}), {}, trace(side, name)
+            if "error" in passes[-1]:
+                print(f"torch {RELEASE} cannot run {name!r}: {passes[-1]['error']}")
+            else:
+                rows[RELEASE] = summary(passes)
             for release, row in sorted(rows.items(), key=lambda pair: Version(pair[0])):
                 alike.setdefault(tuple(row), []).append(release)
             lines.append(json.dumps({name: {" ".join(v): k for k, v in alike.items()}})[1:-1])
