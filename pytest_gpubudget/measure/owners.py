@@ -24,7 +24,7 @@ def owner_of(path: list[Any]) -> LeakOwner:
     """
     while len(path) < _DEPTH and (parents := _parents(path[-1], path)):
         # A cell is more telling than, say, a tuple of arguments that is on its way somewhere.
-        path.append(min(parents, key=lambda parent: type(parent) is tuple))
+        path.append(min(parents, key=lambda each: (type(each) is tuple, not _are_globals(each))))
         del parents
         parent = path[-1]
         if isinstance(parent, deque) and parent.maxlen is not None:
@@ -32,7 +32,7 @@ def owner_of(path: list[Any]) -> LeakOwner:
         if hasattr(type(parent), "cache_info"):
             is_bounded = parent.cache_info().maxsize is not None
             return LeakOwner(f"the cache of {parent.__name__}()", is_bounded)
-        if type(parent) is dict and "__builtins__" in parent:
+        if _are_globals(parent):
             return LeakOwner(f"the global {parent.get('__name__')}.{_key_of(path[-2], parent)}")
         if isinstance(parent, types.CellType):
             return _variable(path)
@@ -41,6 +41,10 @@ def owner_of(path: list[Any]) -> LeakOwner:
         if not isinstance(parent, _CONTAINERS):
             return _attribute(path)
     return _local(path)
+
+
+def _are_globals(thing: object) -> bool:
+    return type(thing) is dict and "__builtins__" in thing
 
 
 def _is_a_mocks(thing: object) -> bool:

@@ -136,6 +136,8 @@ class Tracer(Tracker):
     def _see_compiled(self, counter: str, amount: int, line: Line | None) -> None:
         super()._see_compiled(counter, amount, line)
         self.launcher.doubt(kernels.COMPILED)
+        if not self.work.sees_compiles:  # It runs eagerly, so none of Inductor's buffers tells.
+            self.doubt(kernels.COMPILED)
 
     def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
         with internals.DisableTorchFunction():

@@ -1,5 +1,7 @@
 """Reading the operators of torch.distributed: which collective one is, and what it sends."""
 
+import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from pytest_gpubudget.tracking.operators import by_name
 
 #: Assumed, as a test does not say how its ranks are spread over machines.
 CARDS_IN_A_MACHINE = 8
+_CALLERS = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 #: By operator of `c10d`: its kind, and the position of the tensors that a rank contributes.
 OPERATORS = {
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), ("all_reduce", 0)),
@@ -100,9 +103,19 @@ def collective_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     with internals.DisableTorchFunction():
         size_bytes = _size(args[position])
     root = given.get("root_rank", given.get("src"))
-    # Sending and receiving have no such argument, and nor has any other in older releases.
-    is_async = namespace == "c10d" and given.get("async_op", True)
+    options = callers_arguments() if internals.RELEASE < (2, 8) else given
+    is_async = namespace == "c10d" and options.get("async_op", True)  # Sending has no such option.
     return Collective(kind, size_bytes, group.size(), root == group.rank(), is_async)
+
+
+def callers_arguments() -> Mapping[str, Any]:
+    """Those of the function of torch.distributed that is running, for what the operators of an
+    earlier torch do not tell. DDP calls none.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") in _CALLERS:
+            return frame.f_locals
+    return {}
 
 
 def group_of(arguments: Mapping[str, Any]) -> Any:

@@ -4,16 +4,16 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
 
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.frames import is_users
-from pytest_gpubudget.tracking.internals import TorchDispatchMode
 
-#: Whether this torch compiles under a mode that asks for it.
-COMPILES_UNDER_MODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+#: Whether this torch compiles under a mode that asks for it. 2.9 does, but again at every call.
+COMPILES_UNDER_MODE = internals.RELEASE >= (2, 10)
 _RESUMED = re.compile(r"torch_dynamo_resume_in_.*_at_([0-9]+)")
 
 
@@ -56,7 +56,7 @@ def reporting_calls(report: Callable[[str, int, tuple[str, int] | None], None]) 
     def report_then_switch(callback: Any) -> Any:
         nonlocal known
         wrapper = sys._getframe(1)
-        if wrapper.f_code.co_name == "compile_wrapper":
+        if _is_of_compiled_code(wrapper, callback):
             before, known = known, graphs()
             report("recompiles", max(0, known - before), None)
         elif callback is not None and wrapper.f_back:  # A graph has run, and the compiler is back.
@@ -68,6 +68,12 @@ def reporting_calls(report: Callable[[str, int, tuple[str, int] | None], None]) 
     internals.skip_code(report_then_switch.__code__)
     with internals.replaced("maybe_set_eval_frame", report_then_switch):
         yield
+
+
+def _is_of_compiled_code(wrapper: FrameType, callback: object) -> bool:
+    """The wrapper of `torch.compiler.disable` has no callback, or in torch 2.5 one that is None."""
+    has_one = "callback" in wrapper.f_code.co_freevars
+    return has_one and (callback is not None or internals.RELEASE >= (2, 6))
 
 
 def _rebind(old: object, new: object) -> None:

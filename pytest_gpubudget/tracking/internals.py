@@ -110,8 +110,7 @@ _NAMES = {
 _ATTRIBUTES = {
     "torch:Tensor": "_base _cdata _version",
     "torch:ops.aten.mm.default": "_dispatch_cache _op _op_dk _schema",
-    "torch._C:_functions.CudnnRnnBackward0": "_saved_dropout_state",
-    "torch.autograd.graph:Node": "_sequence_nr",
+    "torch._C:_functions.CudnnRnnBackward0": "_saved_dropout_state _sequence_nr",
     "torch.distributed:ProcessGroup": "_get_backend",
 }
 #: What the package does without on an earlier torch.
@@ -124,7 +123,7 @@ _SINCE = {
     "install_callbacks": (2, 7),
     "propagate_tensor_meta_non_cached": (2, 8),
     "set_fp32_precision_setter": (2, 9),
-    "swap_data_ptr_": (2, 13),
+    "swap_data_ptr_": (2, 12),
     "validate_device": (2, 8),
 }
 _PLACES = {

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent.parent
 def virtual_gpu(tmp_path_factory, monkeypatch):
     """`virtual_gpu(cards=2, kernel_us=1000)` makes a `Machine`, and children then run on it.
 
-    It is virtual even beside a real card. Without a CUDA 13 torch or a compiler the test skips.
+    It is virtual even beside a real card. Without a CUDA build or a compiler the test skips.
     """
     machines = []
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from data.operators import cases, traces
 
+from pytest_gpubudget.tracking.internals import RELEASE
+
 RECORDED = cases.recorded()
 #: These are not right, and say so.
 NAMED = {
@@ -56,7 +58,7 @@ def test_a_convolution_copies_an_image_with_gaps(side):
     assert named(rows) == ["cuDNN convolution workspaces"]
 
 
-@pytest.mark.skipif(cases.RELEASE not in RECORDED["dropout"], reason="cuDNN may not come first")
+@pytest.mark.skipif(RELEASE < (2, 11), reason="cuDNN does not come first")
 def test_cudnn_attention_is_named(side):
     with side.session("H100"):
         function, *args = cases.attention(cases.HEADS, dtype=torch.bfloat16)

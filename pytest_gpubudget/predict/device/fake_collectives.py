@@ -21,6 +21,7 @@ from pytest_gpubudget.tracking.collectives import (
     FUNCTIONAL,
     OPERATORS,
     Collective,
+    callers_arguments,
     collective_of,
     group_of,
 )
@@ -112,16 +113,21 @@ def _reduce(tensor: Tensor, ranks: int, given: dict[str, Any]) -> None:
     """The mean, the least and the largest of equal values are that value."""
     if lacks_data(tensor) or tensor.dtype is torch.bool:
         return
-    if not hasattr(given["reduce_op"], "op"):  # An earlier torch does not tell which it is.
-        _forget([tensor])
-        return
-    how = dist.ReduceOp.RedOpType(given["reduce_op"].op())
+    how = _reduction(given["reduce_op"])
     if how == dist.ReduceOp.SUM:
         tensor.mul_(ranks)
     elif how == dist.ReduceOp.PRODUCT:
         tensor.pow_(ranks)
-    elif how in (dist.ReduceOp.PREMUL_SUM, dist.ReduceOp.BXOR):
+    elif how is None or how in (dist.ReduceOp.PREMUL_SUM, dist.ReduceOp.BXOR):
         _forget([tensor])
+
+
+def _reduction(boxed: Any) -> Any:
+    """Which it is. Before torch 2.10 only the caller's arguments tell, and DDP's own is a sum."""
+    if hasattr(boxed, "op"):
+        return dist.ReduceOp.RedOpType(boxed.op())
+    given = callers_arguments()
+    return given.get("op", getattr(dist.ReduceOp, given.get("reduceOp", "sum").upper(), None))
 
 
 def _forget(tensors: list[Tensor]) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from pytest_gpubudget.predict.device import dtensors, presence
 from pytest_gpubudget.predict.device.dtensors import Replacement
-from pytest_gpubudget.predict.device.redirector import Redirector, check_card
+from pytest_gpubudget.predict.device.redirector import ON_THE_CARD, Redirector, check_card
 from pytest_gpubudget.predict.device.residence import TAGS
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import roles
@@ -115,3 +115,11 @@ def _fsdp() -> Iterator[Replacement]:
 
     yield FullyShardedDataParallel, "__init__", start_on_the_card
     yield *internals.place("from_device"), staticmethod(lambda device: _Cuda())
+    if (2, 6) <= internals.RELEASE < (2, 9):  # This operator is told a device, and allocates there.
+        copy_in = torch.ops.fsdp.all_gather_copy_in
+
+        def copy_in_on_the_cpu(*args: Any) -> Any:
+            return copy_in(*(ON_THE_CARD if type(arg) is torch.device else arg for arg in args))
+
+        vars(copy_in_on_the_cpu)["default"] = copy_in.default
+        yield torch.ops.fsdp, "all_gather_copy_in", copy_in_on_the_cpu

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import psutil
 import torch
+import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
 from pytest_gpubudget.model.errors import CannotPredict
@@ -25,6 +27,7 @@ REAL_BYTES = MIB
 #: So are larger masks and indices: each up to this size, and all that are alive up to that.
 _LARGE_BYTES, _ALL_LARGE_BYTES = 64 * MIB, 512 * MIB
 _OWN_ADDRESSES_BYTES = 2**14
+_CAN_SWAP = internals.find("swap_data_ptr_") is not None
 
 
 class Shape(NamedTuple):
@@ -163,8 +166,7 @@ class Storages:
     def spell_out(self, tensor: Tensor) -> None:
         """Gives a large constant its data, if there is room."""
         fill, storage = self.fill_of(tensor), tensor.untyped_storage()
-        can_swap = internals.find("swap_data_ptr_") is not None
-        if fill is not None and can_swap and self.has_room_for(storage.nbytes()):
+        if fill is not None and _CAN_SWAP and self.has_room_for(storage.nbytes()):
             count = storage.nbytes() // fill.itemsize
             _replace_memory(storage, fill.expand(count).clone().untyped_storage())
             note = self._note(storage)
@@ -192,7 +194,19 @@ def _untouched(size_bytes: int) -> UntypedStorage:
     with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
         if size_bytes < _OWN_ADDRESSES_BYTES:
             return torch.zeros(size_bytes, dtype=torch.uint8, device="cpu").untyped_storage()
+        if _has_to_be_resizable(size_bytes):
+            return UntypedStorage(size_bytes, device="cpu")
         return torch.frombuffer(address_space.take(size_bytes), dtype=torch.uint8).untyped_storage()
+
+
+def _has_to_be_resizable(size_bytes: int) -> bool:
+    """An earlier torch can resize only the heap's memory, and FSDP needs that.
+
+    The heap's costs nothing either while it is not touched, but it counts towards limits, and no
+    block may be larger than the machine.
+    """
+    is_a_rank = not _CAN_SWAP and dist.is_available() and dist.is_initialized()
+    return is_a_rank and size_bytes < psutil.virtual_memory().total
 
 
 @contextmanager
@@ -206,9 +220,17 @@ def resizable() -> Iterator[None]:
         is_large = size > max(REAL_BYTES, storage.nbytes()) and storage.device.type == "cpu"
         if empty is None or not (storage in empty or is_large):
             return resize(storage, size)
-        if size != storage.nbytes():
+        if size == storage.nbytes():
+            return storage
+        if _CAN_SWAP:
             _replace_memory(storage, _untouched(size))
-            empty.add(storage)
+        elif storage.resizable():
+            resize(storage, 0)  # So that nothing is copied.
+            resize(storage, size)
+        else:
+            line = frames.users_line()
+            raise CannotPredict(f"fake=True needs torch 2.12 to resize this storage, at {line}")
+        empty.add(storage)
         return storage
 
     def clone_without_data(storage: UntypedStorage) -> Any:
@@ -225,8 +247,6 @@ def resizable() -> Iterator[None]:
 
 def _replace_memory(storage: UntypedStorage, memory: UntypedStorage) -> None:
     """In place, so that every view of the storage follows."""
-    if (swap := internals.find("swap_data_ptr_")) is None:
-        line = frames.users_line()
-        raise CannotPredict(f"fake=True needs torch 2.13 to resize a storage, at {line}")
+    swap = internals.swap_data_ptr_
     swap(storage, UntypedStorage(0, device="cpu"))  # torch swaps only with an empty one.
     swap(storage, memory)
