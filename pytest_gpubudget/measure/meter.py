@@ -27,6 +27,7 @@ from pytest_gpubudget.tracking import compiled
 from pytest_gpubudget.tracking.internals import load_compiler
 from pytest_gpubudget.tracking.optimizers import after_each_pass, around_each_step
 from pytest_gpubudget.tracking.reach import FixtureTensors
+from pytest_gpubudget.tracking.updates import Loops
 
 DEFAULT_NAME = "default"
 _TRACKED = (
@@ -84,6 +85,7 @@ class Meter:
         #: Those that are open, outermost first.
         self.recordings: list[Recording] = []
         self._body: Recording | None = None
+        self._loops: Loops | None = None
 
     @contextmanager
     def active(self, extra: Callable[[], Sequence[FixtureTensors]] = list) -> Iterator[None]:
@@ -127,11 +129,13 @@ class Meter:
     @contextmanager
     def whole_test(self) -> Iterator[None]:
         """Measures the block, with each pass of its loop as a step, unless it measures itself."""
-        with self.active(), after_each_pass(self._end_body_step):
+        with self.active(), after_each_pass(self._end_body_step) as self._loops:
             self._body = None if self.measurements else self.begin(DEFAULT_NAME)
             if self._body is not None:
                 self.begin_step(self._body)
                 self._body.take_as_a_body()
+            else:
+                self._loops.stop()
             try:
                 yield
             except BaseException:
@@ -164,7 +168,8 @@ class Meter:
 
     def drop_body(self) -> None:
         """The test measures itself, so its body as a whole is not a measurement."""
-        if self._body is not None:
+        if self._body is not None and self._loops is not None:
+            self._loops.stop()  # Watching them takes time.
             self.recordings.remove(self._body)
             self._body.discard()
             self._body = None

@@ -61,6 +61,7 @@ class Operator:
         if self.label and not self.is_view and self.name not in _NO_TRAFFIC:
             self.reads_from = int(self.name in _LOOKUPS)
         self.flops = formula_for(func.overloadpacket) if self.label else None
+        self.writes: bool = is_torchs and internals.schema_of(func).is_mutable
         self.syncs = self.name in _SYNCS
         self.may_sync = self.syncs or self.label in ("aten::index", "aten::_to_copy")
         self.may_work_in_place = self.name in _IN_PLACE or self.name in _IN_PLACE_ONLY_IN

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.updates import Loops
 
 Hook = Callable[[Optimizer], None]
 
@@ -41,10 +42,10 @@ class _Pace:
     """
 
     def __init__(self) -> None:
-        self._leader: Callable[[], Optimizer | None] = lambda: None
-        self._since: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._leader: Callable[[], object] = lambda: None
+        self._since: weakref.WeakSet[object] = weakref.WeakSet()
 
-    def is_set_by(self, optimizer: Optimizer) -> bool:
+    def is_set_by(self, optimizer: object) -> bool:
         leader = self._leader()
         if leader is None or leader is optimizer or optimizer in self._since:
             self._leader = weakref.ref(optimizer)
@@ -55,22 +56,33 @@ class _Pace:
 
 
 @contextmanager
-def after_each_pass(callback: Callable[[], None]) -> Iterator[None]:
-    """Calls back after each `step()` of the optimizer that sets the pace, and not of one in it."""
+def after_each_pass(callback: Callable[[], None]) -> Iterator[Loops]:
+    """Calls back after each `step()` of the optimizer that sets the pace, and not of one in it.
+
+    Until one of torch's steps, a loop that updates its weights in another way counts as one.
+    """
     pace, depth = _Pace(), 0
+
+    def see(optimizer: object) -> None:
+        if depth <= 0 and pace.is_set_by(optimizer):
+            callback()
 
     def before(_: Optimizer) -> None:
         nonlocal depth
         depth += 1
+        loops.stop()
 
     def after(optimizer: Optimizer) -> None:
         nonlocal depth
         depth -= 1
-        if depth <= 0 and pace.is_set_by(optimizer):
-            callback()
+        see(optimizer)
 
-    with around_each_step(before, after):
-        yield
+    loops = Loops(see)
+    with around_each_step(before, after), loops.watching():
+        try:
+            yield loops
+        finally:
+            loops.stop()
 
 
 class Accumulation:

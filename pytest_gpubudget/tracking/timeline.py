@@ -15,7 +15,7 @@ from pytest_gpubudget.model.details import PHASES, Category, Layer, LineTime, Ph
 from pytest_gpubudget.stats.tallies import RunningTally
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.processes import in_background
-from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking import frames, internals, updates
 from pytest_gpubudget.tracking.backlog import Backlog
 from pytest_gpubudget.tracking.ledger import CallSite, Line
 from pytest_gpubudget.tracking.operators import Operator
@@ -84,7 +84,9 @@ class Timeline:
             elif category == "inputs" and before != "forward":
                 phase = "data"
             else:
-                phase = "optimizer" if before == "backward" else before  # Such as clipping.
+                # Such as clipping; or an update by hand, with which its loop's step begins.
+                is_an_update = before == "backward" or (before == "data" and updates.WATCHED)
+                phase = "optimizer" if is_an_update else before
             if operator.syncs and running != "optimizer":
                 phase = "synchronisation"
             else:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.system.patching import in_new_threads, patched
-from pytest_gpubudget.tracking import compiled, internals
+from pytest_gpubudget.tracking import compiled, internals, updates
 from pytest_gpubudget.tracking.backlog import Backlog
 from pytest_gpubudget.tracking.internals import (
     DisableTorchFunction,
@@ -181,6 +181,8 @@ class Tracker(ABC):
         site, category, phase, line = self.origins.see(
             operator.name, inputs, outputs, phase, number
         )
+        if operator.writes and updates.WATCHED:
+            updates.see_written(storage.key for _, storage in self.ledger.look_at(args[:1]))
         counts = self.lone_step is None or self.lone_step.includes(site, phase)
         if counts and operator.label is not None and self.work.readers:
             if known is None or (amounts := known.amounts) is None:

@@ -248,3 +248,20 @@ def test_the_package_is_the_same_command(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr == "gpubudget run: missing.py: there is no such file\n"
+
+
+def test_a_script_that_updates_its_weights_by_hand_is_ended_too(run):
+    source = """
+        import itertools, torch
+
+        weight = torch.ones(512, 512, device="cuda", requires_grad=True)
+        for step in itertools.count(1):
+            (weight @ weight).sum().backward()
+            with torch.no_grad():
+                weight -= 1e-9 * weight.grad
+            print("update", step)
+            assert step < 10
+    """
+    status, out, _ = run(source, "--steps=3", "work/train.py")
+    assert status == 0 and "update 3" in out and "update 4" not in out
+    assert "stopped after 3 optimizer steps" in out and "Step time:" in out
