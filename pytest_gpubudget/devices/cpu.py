@@ -53,7 +53,7 @@ class _BytesTracker(Tracker):
         seconds = clock.now() - began
         self.count(outputs := self.ledger.look_at((result,)))
         self.settle()
-        if operator.may_work_in_place and works_in_place(operator) and inputs:
+        if operator.may_work_in_place and inputs and works_in_place(operator, inputs[0][0]):
             is_counted = internals.has_storage(inputs[0][0]) and inputs[0][1].block
             self._undecided = inputs[0][1] if is_counted else None
         if self._undecided is None:

@@ -84,7 +84,7 @@ class Allocator:
         self._allocations = 0
         # Ties go to the lowest address, and the driver hands out falling ones. Later releases
         # of torch take the oldest segment, as rising addresses would.
-        self._addresses_rise = RELEASE >= (2, 13)
+        self._addresses_rise = RELEASE >= (2, 12)
         self._next_address = 2**62
 
     def watermark(self) -> Watermark:

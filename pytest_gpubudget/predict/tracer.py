@@ -281,7 +281,7 @@ class Tracer(Tracker):
             plan = plan or known.plan or self._plan(operator, args, kwargs, results, known)
             if plan.sizes:
                 new = _as_planned(plan, new, results, outputs)
-            if operator.may_work_in_place and works_in_place(operator):
+            if operator.may_work_in_place and inputs and works_in_place(operator, inputs[0][0]):
                 new = self._leave_undecided(new, inputs)
             self._request((Requests.carry_out, plan, new, (phase, STREAM.number, STREAM.is_main)))
         if price is None or not self.work.readers:
@@ -303,7 +303,7 @@ class Tracer(Tracker):
 
     def _leave_undecided(self, new: list[Request], inputs: list[Use]) -> list[Request]:
         """The result takes the block of the first input, if that is gone by the next operator."""
-        is_simple = len(new) == 1 and inputs and len(memory_of(inputs[0][0])) == 1
+        is_simple = len(new) == 1 and len(memory_of(inputs[0][0])) == 1
         if not is_simple or (source := inputs[0][1]).counted_bytes != new[0][0].counted_bytes:
             return new
         self._undecided = new[0][0], source

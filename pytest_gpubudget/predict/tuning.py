@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.errors import SettingError
 from pytest_gpubudget.model.units import MIB
+from pytest_gpubudget.tracking.internals import RELEASE
 
 #: The first that is set counts.
-_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", *(["PYTORCH_ALLOC_CONF"] if RELEASE >= (2, 10) else []))
 _SIZES = {
     "max_split_size_mb": "max_split_bytes",
     "max_non_split_rounding_mb": "max_rounding_bytes",
@@ -94,6 +95,8 @@ def _divisions(value: str) -> tuple[tuple[float, int], ...]:
             raise ValueError("divisions should be a power of two")
         if size != ">" and found:  # Only the first entry reaches down to smaller sizes.
             found.append((int(size) * MIB, 0))
+        elif found and RELEASE < (2, 10):  # There `>` takes the last interval too.
+            found[-1:] = [] if len(found) > 1 else [(found[0][0] / 2, found[0][1])]
         found.append((math.inf if size == ">" else 2 * int(size) * MIB, int(count)))
     return tuple(found)
 

@@ -96,12 +96,17 @@ def derivative() -> str | None:
     return None if node is None else node.name()
 
 
-def works_in_place(operator: Operator) -> bool:
+def works_in_place(operator: Operator, first: Tensor) -> bool:
     """Whether the running derivative would do this one in place, were no dispatch mode on."""
     if internals.current_graph_task_id() == -1:
         return False
+    if operator.name == "add":
+        # The engine sums a tensor's gradients so, unless the first is a view, as a weight's from
+        # `linear` is, or a graph is recorded.
+        is_free = not (internals.is_view(first) or torch.is_grad_enabled())
+        return is_free and not (derivative() or "").startswith(_ADDING)
     if operator.name in _IN_PLACE:
-        return operator.name != "add" or not (derivative() or "").startswith(_ADDING)
+        return True
     return (derivative() or "").startswith(_IN_PLACE_ONLY_IN.get(operator.name, ()))
 
 

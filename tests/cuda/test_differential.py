@@ -49,6 +49,18 @@ def test_random_programs_have_the_predicted_peaks(
         assert ours_reserved == pytest.approx(reserved, rel=share), program
 
 
+def test_graphs_that_use_tensors_several_times_request_what_is_predicted(virtual_gpu):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    real, ours = (printed("graphs", "0", "200", **on) for on in ({}, {"CUDA_VISIBLE_DEVICES": ""}))
+    compared = 0
+    for (source, figures, _), (_, predicted, named) in zip(real, ours, strict=True):
+        is_inexact = "create_graph" in source and ("glu(" in source or "rms_norm(" in source)
+        if not (isinstance(figures, str) or is_inexact):  # Not each is a valid program.
+            assert (predicted, named) == (pytest.approx(figures, abs=0.01 * figures[0]), []), source
+            compared += 1
+    assert compared > 180
+
+
 @pytest.mark.parametrize("card", ["H100", "B200", "L4", "T4"])
 def test_attention_takes_the_back_end_that_torch_chooses(card, virtual_gpu):
     virtual_gpu(capability=cards.find(card).capability)

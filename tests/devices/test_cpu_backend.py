@@ -117,6 +117,15 @@ def test_measuring_leaves_losses_weights_and_the_random_stream_alone(name):
     assert measured == train(name)
 
 
+def test_the_gradients_of_a_shared_weight_are_summed_as_torch_does():
+    def derive():
+        layer = nn.Linear(1024, 1024)
+        layer(layer(torch.ones(4, 1024))).sum().backward()
+
+    assert peak(derive) == pytest.approx(oracle(derive), rel=0.01)
+    assert peak(derive) > 4 * 4 * MIB  # The weight, two gradients and their sum.
+
+
 def test_the_users_own_profiler_changes_nothing():
     assert peak(oracle, train, "mlp") == peak(train, "mlp")
 

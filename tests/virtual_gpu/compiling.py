@@ -78,5 +78,7 @@ def _compile(name: str, sources: list[Path], options: list[str]) -> Path:
         if not library.exists():
             unfinished = library.with_name("unfinished")
             subprocess.run([*command, "-o", unfinished], check=True)
+            library.with_suffix("").unlink(missing_ok=True)
+            library.with_suffix("").symlink_to(name)  # An earlier Triton links with -lcuda.
             unfinished.rename(library)
     return library

@@ -16,7 +16,7 @@ from pytest_gpubudget.predict.kernels.plan import (
 from pytest_gpubudget.predict.kernels.reducing import staging
 from pytest_gpubudget.tracking.internals import RELEASE
 
-#: cuBLASLt's workspace. torch 2.9 to 2.12 keep it, earlier ones take it for each product, and later
+#: cuBLASLt's workspace. torch 2.9 to 2.11 keep it, earlier ones take it for each product, and later
 #: ones lend it cuBLAS's.
 _LT_BYTES = 2**20
 
@@ -32,7 +32,7 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
         operands.insert(0, given["self"])
     copied = [size(matrix) for matrix in operands if not suits_cublas(matrix)]
     plan = Plan(after=copied, uses_cublas=results[0].numel() > 0)
-    if RELEASE >= (2, 13) or "mat1" not in given or not _is_a_bias(given["self"], given["mat2"]):
+    if RELEASE >= (2, 12) or "mat1" not in given or not _is_a_bias(given["self"], given["mat2"]):
         return plan
     if RELEASE >= (2, 9):
         return plan._replace(lasting=("cuBLASLt", _LT_BYTES))

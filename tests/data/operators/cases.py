@@ -126,6 +126,16 @@ CASES = {
     "linear of a turned input": lambda: (nn.Linear(128, 256), turned(8, 64, 128)),
     "linear of a turned input, no bias": lambda: (nn.Linear(128, 256, False), turned(8, 64, 128)),
     "linear under autocast": lambda: (cast(nn.Linear(256, 256)), x(8, 64, 256)),
+    "a weight that is used twice": lambda: (
+        lambda source, weight: fn.linear(fn.linear(source, weight), weight),
+        x(8, 512),
+        x(512, 512),
+    ),
+    "tied embeddings": lambda: (
+        lambda words, weight: fn.linear(fn.embedding(words, weight), weight),
+        ids(8),
+        x(2000, 64),
+    ),
     "matmul of a batch": lambda: (torch.matmul, x(8, 64, 128), x(1, 128, 32)),
     "bilinear": lambda: (nn.Bilinear(32, 48, 8), x(256, 32), x(256, 48)),
     "cdist": lambda: (partial(torch.cdist, p=1.0), x(4, 64, 32), x(1, 96, 32)),
