@@ -153,6 +153,10 @@ class Memory(Peaks):
     #: Which that is, as in `cuda:1` or `rank 1 of 2`.
     worst: str | None = None
 
+    def why_no(self, metric: Metric) -> str:
+        """For a peak that is None. A report that someone has edited may not say."""
+        return self.unavailable.get(metric, "it is not in the report")
+
     @property
     def efficiency(self) -> float | None:
         allocated, reserved = self.peak_allocated_bytes, self.peak_reserved_bytes
@@ -255,7 +259,7 @@ class Manner:
 class Count:
     """A counter in the lightest, the middle and the heaviest step."""
 
-    low: int
+    low: Annotated[int, Meta(ge=0)]
     median: int
     high: int
     #: Of each step in order, if they differ.
@@ -279,7 +283,7 @@ class LineCounts:
 class Work:
     """What the steps did, apart from the first. None of it depends on the machine's speed."""
 
-    steps: int
+    steps: Annotated[int, Meta(ge=1)]
     #: By the names in COUNTERS.
     counts: dict[str, Count]
     #: Graphs that torch.compile made in those steps, in all.

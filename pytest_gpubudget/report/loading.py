@@ -147,6 +147,8 @@ def _measurement(saved: dict[str, Any], environment: Json, nodeid: str) -> dict[
     except (ArithmeticError, LookupError, ValueError):
         raise ValueError(f"{where} has figures that do not fit together") from None
     own = {key: derived[key] for key in ("convergence", "slowest_section")}
+    own["memory"] = saved["memory"] | {"efficiency": derived["memory"]["efficiency"]}
+    own["step_ms"] = saved.get("step_ms") or derived["step_ms"]
     filled: dict[str, Any] = _filled(saved | own, derived)
     return filled | {"advice": filled["advice"] or derived["advice"]}
 

@@ -63,7 +63,7 @@ def test_a_model_that_is_larger_than_any_machine(predicting):
         "range(int(loss))",
         "scores.unique()",
         "scores.to_sparse()",
-        "nn.utils.rnn.pack_sequence([scores])",
+        "nn.utils.rnn.pack_padded_sequence(scores, scores.argmax(0) + 1)",
     ],
 )
 def test_code_that_depends_on_values_is_named(predicting, code):
@@ -78,6 +78,42 @@ def test_code_that_depends_on_values_is_named(predicting, code):
     result.assert_outcomes(failed=1)
     assert "fake=True gives tensors no values" in result.text
     assert f"at test_it.py:16: {code}" in result.text
+
+
+def test_sequences_of_known_lengths_are_packed_as_with_data(predicting):
+    predicting.write("""
+        from torch.nn.utils import rnn
+
+        def train():
+            model, lengths = nn.GRU(256, 256, batch_first=True).cuda(), [9, 50, 31, 50]
+            batch = torch.randn(4, 50, 256, device="cuda", requires_grad=True)
+            packed = rnn.pack_padded_sequence(batch, lengths, True, enforce_sorted=False)
+            padded, found = rnn.pad_packed_sequence(model(packed)[0])
+            assert packed.data.shape == (140, 256) and found.tolist() == lengths
+            padded.sum().backward()
+
+        @pytest.mark.gpu_budget
+        def test_real(): train()
+        @pytest.mark.gpu_budget(fake=True)
+        def test_fake(): train()
+    """)
+    result = predicting.check()
+    result.assert_outcomes(passed=2)
+    assert result.tests["test_fake"].peak == result.tests["test_real"].peak
+
+
+def test_an_extensions_operator_whose_size_depends_on_values_is_named(predicting):
+    predicting.write("""
+        @torch.library.custom_op("sample::positive", mutates_args=())
+        def positive(x: torch.Tensor) -> torch.Tensor:
+            return x[x > 0]
+
+        positive.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+
+        @pytest.mark.gpu_budget(fake=True)
+        def test_it(): positive(torch.randn(8))
+    """)
+    assert "gives tensors no values, but sample::positive needs them" in predicting.check().text
 
 
 def test_torchs_own_checks_and_step_sizes_need_no_values(predicting):

@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -234,6 +234,11 @@ def places(value, path=()):
     st.sampled_from(places(json.loads(EARLIER.read_text()))),
     st.sampled_from([None, 0, -1, 1e999, "<x>", [], {}, True, ...]),
 )
+@example(("tests", 0, "measurements", 0, "memory", "peak_allocated_bytes"), None)
+@example(("tests", 0, "measurements", 0, "memory", "efficiency"), [])
+@example(("tests", 0, "measurements", 0, "work", "steps"), 0)
+@example(("tests", 0, "measurements", 0, "work", "counts", "flops", "low"), -1)
+@example(("tests", 0, "measurements", 0, "step_ms"), None)
 def test_a_damaged_report_is_shown_or_refused_but_never_a_traceback(
     gpubudget, tmp_path, place, value
 ):

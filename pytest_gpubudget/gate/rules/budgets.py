@@ -19,9 +19,7 @@ def check_peak(measurement: Measurement, settings: Settings) -> Check | None:
     check = partial(Check, "budget", measurement=measurement.name, value=peak, reference=budget)
     if peak is None:
         named = None if metric == "allocated" else metric
-        return check(
-            "inconclusive", Finding("unchecked", metric=named, why=memory.unavailable[metric])
-        )
+        return check("inconclusive", Finding("unchecked", metric=named, why=memory.why_no(metric)))
     limit, kind = budget + settings.tolerance.of(budget), kind_of(memory, metric)
     if (prediction := memory.prediction) is not None:
         least, most = peak - prediction.below_bytes, peak + prediction.above_bytes

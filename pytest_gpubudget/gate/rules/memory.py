@@ -72,7 +72,7 @@ def _check(
         metric = "allocated"  # What is reserved beyond that depends on their order.
     peak, old = memory.peak(metric), baseline.peak(metric)
     if peak is None or old is None:
-        return result("inconclusive", Finding("uncompared", why=memory.unavailable[metric]))
+        return result("inconclusive", Finding("uncompared", why=memory.why_no(metric)))
     unseen = _unseen_by(baseline, memory, metric) if peak > old else 0
     peak = max(old, peak - unseen) if unseen else peak
     share, threshold = peak / old - 1, max(settings.growth.of(old), 1)

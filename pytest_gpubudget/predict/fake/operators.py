@@ -51,6 +51,8 @@ class Operators:
             return None
         if name in ("_local_scalar_dense", "equal", "allclose"):
             return functions.read_by_operator(self._storages, func, args, kwargs)
+        if name == "_pack_padded_sequence" and not self._doubt_of(args[1:2]):
+            return selections.packed(self._storages, *args)
         if name.startswith(_UNSHAPED):
             refuse("a sparse or packed tensor")
         if name in _COUNTING and Doubt.ASSUMED in map(self._storages.doubt, inputs):
@@ -175,7 +177,7 @@ def _without_a_meta_kernel(func: Any, name: str, args: Any, kwargs: Any, error: 
     is_missing = isinstance(error, NotImplementedError) or "no fake impl" in str(error)
     if is_missing and not internals.schema_of(func).returns:
         return None
-    if is_missing or _NEEDS_VALUES & set(func.tags):
+    if is_missing or _NEEDS_VALUES & set(func.tags) or "data-dependent" in str(error):
         refuse(func.name())
     raise error
 

@@ -54,6 +54,14 @@ def largest(operator: str, given: dict[str, Any]) -> Any:
     return shapes
 
 
+def packed(storages: Storages, source: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    """A packed sequence and its batch sizes, which follow from the lengths alone."""
+    outline = torch.zeros(source.shape[:2], device="cpu")
+    rows, sizes = torch.ops.aten._pack_padded_sequence(outline, lengths, batch_first)
+    storages.adopt(sizes, Doubt.NONE)
+    return storages.tensor(_dense(source.dtype, len(rows), *source.shape[2:])), sizes
+
+
 def _selecting_all(what: str) -> None:
     if (reader := readers.find()).is_users:
         readers.refuse(what)
