@@ -161,6 +161,33 @@ def test_what_an_installed_package_sets_on_a_late_import_stays(predicting):
     assert list(seen.values()) == [["tf32"]] * 2
 
 
+def test_what_an_installed_package_sets_holds_only_for_the_tests_that_import_it(predicting):
+    def using(name, imports):
+        return f"""
+            import sys
+            sys.path.append("site-packages")
+            {imports}
+
+            @measured
+            def test_{name}(record): record()
+        """
+
+    setting = "import os\nos.environ['CUBLAS_WORKSPACE_CONFIG'] = ':4096:8'"
+    files = {
+        "site-packages/imaging": setting,
+        "site-packages/wrapping": "from imaging import os",
+        "site-packages/alike": setting,
+        "test_a": using("direct", "import imaging"),
+        "test_b": using("without", ""),
+        "test_c": using("indirect", "import wrapping"),
+        "test_d": using("optional", "pytest.importorskip('imaging')"),
+        "test_e": using("second", "import alike"),
+    }
+    seen = seen_in(predicting, files)
+    assert seen.pop("test_without") == []
+    assert list(seen.values()) == [["workspace"]] * 4
+
+
 def test_a_cached_function_still_sets_what_it_would(predicting):
     tests = """
         import functools

@@ -29,6 +29,8 @@ class _Change(NamedTuple):
     fixture: Any = None
     #: If an import made it: the user's modules from before, which cannot have.
     earlier: set[Module] | None = None
+    #: A library made it, as it was imported.
+    is_a_librarys: bool = False
 
 
 class Leftovers:
@@ -82,21 +84,22 @@ class Leftovers:
             words = switches.SWITCHES[name].words
             if words and sources.mention(users_new, words):
                 self._changes.append(_Change(name, value, earlier=earlier))
-            elif (
-                is_collecting  # It may be a library's doing.
-                or once.may_have_set(words)
-                or (words and sources.set_at_the_top(new, words))
-            ):
+            elif words and sources.set_at_the_top(new, words):
+                self._changes.append(_Change(name, value, earlier=set(), is_a_librarys=True))
+            elif is_collecting or once.may_have_set(words):  # It may be a library's doing.
                 self._changes.append(_Change(name, value))
 
     def _settings_of(self, item: pytest.Item) -> dict[str, Any]:
         from pytest_gpubudget.plugin.alone import sources, switches
 
         settings, own, fixtures = {}, None, getattr(item, "fixturenames", ())
-        for name, value, fixture, earlier in self._changes:
+        for name, value, fixture, earlier, is_a_librarys in self._changes:
             if earlier is not None:
                 own = sources.imported_by(_roots(item)) if own is None else own
-                if not sources.mention(own - earlier, switches.SWITCHES[name].words):
+                words = switches.SWITCHES[name].words
+                if is_a_librarys:
+                    words = sources.libraries_behind(words, len(sys.modules))
+                if not sources.mention(own - earlier, words):
                     continue
             if fixture is None or fixture.argname in fixtures:
                 settings[name] = value

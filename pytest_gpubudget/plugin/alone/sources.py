@@ -4,8 +4,9 @@ import ast
 import linecache
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import resolve_name
 from itertools import accumulate
 
@@ -41,6 +42,24 @@ def mention(modules: Iterable[Module], words: str) -> bool:
 def set_at_the_top(modules: Iterable[Module], words: str) -> bool:
     """A library mentions much that it does not do on import, so only such a statement counts."""
     return mention(modules, rf"(?m)^(torch|cudnn|os)\.[^\n#]*({words})")
+
+
+@lru_cache(maxsize=32)
+def libraries_behind(words: str, modules: int) -> str:
+    """A pattern for the names of those that make a setting on import, or import one that does.
+
+    They are searched for again whenever the number of modules has changed.
+    """
+    libraries = defaultdict[str, list[Module]](list)
+    for name, module in list(sys.modules.items()):
+        if (top := name.partition(".")[0]) != "torch" and top not in sys.stdlib_module_names:
+            libraries[top] += (each for each in files([module]) if not is_users(each[0]))
+    found, new = set[str](), {n for n, own in libraries.items() if set_at_the_top(own, words)}
+    while new:
+        found |= new
+        importing = rf"(?m)^(import|from) ({'|'.join(sorted(new))})\b"
+        new = {name for name, own in libraries.items() if mention(own, importing)} - found
+    return rf"\b({'|'.join(sorted(found))})\b"
 
 
 @cache
