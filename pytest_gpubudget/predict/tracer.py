@@ -240,7 +240,7 @@ class Tracer(Tracker):
             if storage.counted_bytes != storage.size_bytes or storage.is_inferred:
                 on_device = False
                 break
-        if not on_device or CALL.on_device is False or operator.name == "_pack_padded_sequence":
+        if not on_device or CALL.on_device is False:
             with self._lock:
                 on_device, is_given = self._place_inputs(operator, args, inputs)
         if operator.is_view:
@@ -254,7 +254,8 @@ class Tracer(Tracker):
         seen = ledger.seen
         outputs = ledger.look_at(results)
         new = []
-        for _, storage in outputs:
+        # A packed sequence's batch sizes stay on the host.
+        for _, storage in outputs[:1] if operator.name == "_pack_padded_sequence" else outputs:
             if storage.device != "cpu":
                 self.other_devices.update(filter(None, [storage.device]))
             elif on_device and storage.counted_bytes != storage.size_bytes:
@@ -345,7 +346,7 @@ class Tracer(Tracker):
         if not uses and not tensors_in(args):  # Such as a buffer that a function makes for itself.
             return self.would_run_there(tensors_in(CALL.args)), is_own
         if operator.name in _CROSSING:
-            return on_device and operator.name != "_pack_padded_sequence", is_own
+            return on_device, is_own
         if on_device and not operator.is_view:
             self._bring_along(operator, args, inputs, is_given)
         return on_device, is_own

@@ -56,7 +56,7 @@ def reporting_calls(report: Callable[[str, int, tuple[str, int] | None], None]) 
     def report_then_switch(callback: Any) -> Any:
         nonlocal known
         wrapper = sys._getframe(1)
-        if _is_of_compiled_code(wrapper, callback):
+        if is_the_wrapper(wrapper):
             before, known = known, graphs()
             report("recompiles", max(0, known - before), None)
         elif callback is not None and wrapper.f_back:  # A graph has run, and the compiler is back.
@@ -70,10 +70,13 @@ def reporting_calls(report: Callable[[str, int, tuple[str, int] | None], None]) 
         yield
 
 
-def _is_of_compiled_code(wrapper: FrameType, callback: object) -> bool:
-    """The wrapper of `torch.compiler.disable` has no callback, or in torch 2.5 one that is None."""
-    has_one = "callback" in wrapper.f_code.co_freevars
-    return has_one and (callback is not None or internals.RELEASE >= (2, 6))
+def is_the_wrapper(frame: FrameType) -> bool:
+    """Of a compiled function. That of `torch.compiler.disable` has the same name before torch 2.8,
+    but no callback, or in 2.5 one that is None.
+    """
+    code = frame.f_code
+    is_one = code.co_name in ("compile_wrapper", "_fn") and "callback" in code.co_freevars
+    return is_one and (internals.RELEASE >= (2, 6) or frame.f_locals["callback"] is not None)
 
 
 def _rebind(old: object, new: object) -> None:

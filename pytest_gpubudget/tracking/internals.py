@@ -63,7 +63,7 @@ _NAMES = {
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner": "bench",
     "torch._ops": "OpOverload",
     "torch._prims_common": "suggest_memory_format",
-    "torch:": "_addmm_activation _GLOBAL_DEVICE_CONTEXT",
+    "torch:": "_addmm_activation _GLOBAL_DEVICE_CONTEXT _pack_padded_sequence _pad_packed_sequence",
     "torch:Tensor": "_indices _is_view _is_zerotensor _make_wrapper_subclass _values",
     "torch:UntypedStorage": "_swap_data_ptr_",
     "torch.autograd": "_engine_run_backward",

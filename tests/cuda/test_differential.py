@@ -69,6 +69,13 @@ def test_attention_takes_the_back_end_that_torch_chooses(card, virtual_gpu):
     assert "efficient" in found["chosen"] and ("flash" in found["chosen"]) == (card != "T4")
 
 
+def test_results_lie_on_the_card_or_the_host_as_they_do_on_a_gpu(virtual_gpu):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    real = printed("places")
+    assert printed("places", CUDA_VISIBLE_DEVICES="") == real
+    assert {place for places in real.values() for place in places} == {"cpu", "cuda"}
+
+
 def test_idioms_wait_for_the_card_as_often_as_torch_warns_that_they_do(virtual_gpu):
     virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
     real = printed("idioms")

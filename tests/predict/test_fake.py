@@ -90,6 +90,7 @@ def test_sequences_of_known_lengths_are_packed_as_with_data(predicting):
             packed = rnn.pack_padded_sequence(batch, lengths, True, enforce_sorted=False)
             padded, found = rnn.pad_packed_sequence(model(packed)[0])
             assert packed.data.shape == (140, 256) and found.tolist() == lengths
+            assert packed.data.is_cuda and found.is_cpu and packed.batch_sizes.is_cpu
             padded.sum().backward()
 
         @pytest.mark.gpu_budget
@@ -100,6 +101,7 @@ def test_sequences_of_known_lengths_are_packed_as_with_data(predicting):
     result = predicting.check()
     result.assert_outcomes(passed=2)
     assert result.tests["test_fake"].peak == result.tests["test_real"].peak
+    assert "warning" not in result.text
 
 
 def test_an_extensions_operator_whose_size_depends_on_values_is_named(predicting):

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from pytest_gpubudget.predict.device.redirector import Redirector, Where, meaning
-from pytest_gpubudget.system.patching import in_new_threads, patched
+from pytest_gpubudget.predict.device.redirector import Redirector, Where, check_card, meaning
+from pytest_gpubudget.system.patching import added, in_new_threads, patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import set_eval_frame
 from pytest_gpubudget.tracking.modes import function_mode, function_modes
@@ -119,7 +119,18 @@ def _inside_torch() -> Iterator[None]:
         usual = find_restore(map_location)
         return usual if callable(map_location) else restore
 
+    def move(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+        """As in `map_location=lambda storage, _: storage.cuda()`."""
+        check_card(device)
+        if (redirector := Redirector.current) is None or redirector.residence.was_given(storage):
+            return storage
+        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+            copy = storage.clone()
+        redirector.residence.receive([(copy, copy.nbytes())])
+        return copy
+
     with (
+        added(torch.UntypedStorage, "cuda", move),
         internals.replaced("engine_run_backward", _placed(internals.find("engine_run_backward"))),
         patched(saved_tensors_hooks, "__init__", hook_up_placing),
         patched(torch.serialization, "location_tag", tag_placed),

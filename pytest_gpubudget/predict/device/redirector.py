@@ -54,6 +54,7 @@ _SHARDING = tuple(
     for name in (
         *("distributed/fsdp", "distributed/_composable", "distributed/utils.py"),
         *("distributed/tensor/_api.py", "distributed/tensor/parallel", "nn/modules/batchnorm.py"),
+        "nn/utils/rnn.py",
     )
 )
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
@@ -256,6 +257,12 @@ class Redirector:
             self._read_back(*(each for each in (*args[2:4], *named) if isinstance(each, Tensor)))
         return self._run(None, func, args, kwargs)
 
+    def _packing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Its second result, the batch sizes or the lengths, is on the host."""
+        sequences, sizes = self._run(None, func, args, kwargs)
+        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+            return sequences, sizes.clone()
+
     def _read_back(self, *tensors: Tensor) -> None:
         with internals.DisableTorchFunction():
             for tensor in tensors:
@@ -341,6 +348,9 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.multi_head_attention_forward: Redirector._attend,
     **dict.fromkeys((Tensor.tolist, Tensor.__repr__, *_NUMBERS), Redirector._read),
     **dict.fromkeys((torch.ctc_loss, torch.nn.functional.ctc_loss), Redirector._ctc_loss),
+    **dict.fromkeys(
+        (internals.pack_padded_sequence, internals.pad_packed_sequence), Redirector._packing
+    ),
     Tensor.pin_memory: Redirector._pin,
     Tensor.is_pinned: Redirector._is_pinned,
     internals.parse_to: Redirector._module_to,

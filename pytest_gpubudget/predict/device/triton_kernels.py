@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.model.errors import CannotPredict
+from pytest_gpubudget.predict.device.distributed import changing
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system.patching import added, patched
@@ -25,6 +27,13 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
     runtime = importlib.import_module("triton.runtime")
     yield runtime.JITFunction, "run", _launch
     yield runtime.Autotuner, "_bench", lambda *_, **__: [0.0] * 3  # The first configuration wins.
+    start = runtime.Autotuner.__init__
+    if "do_bench" in inspect.signature(start).parameters:  # Without one, it may ask the driver.
+        yield (
+            runtime.Autotuner,
+            "__init__",
+            changing(start, lambda given: given.update(do_bench=id)),
+        )
 
 
 def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:

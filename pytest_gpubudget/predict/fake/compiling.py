@@ -8,6 +8,7 @@ from types import FrameType
 import torch
 
 from pytest_gpubudget.predict.fake.storages import Storages
+from pytest_gpubudget.tracking.compiled import is_the_wrapper
 
 
 def eagerly() -> AbstractContextManager[object]:
@@ -19,4 +20,4 @@ def eagerly() -> AbstractContextManager[object]:
 def stands_in_for_compiled_code(frame: FrameType | None = None) -> bool:
     """Whether a frame, or else the caller, runs eagerly only because its tensors have no data."""
     stack = traceback.walk_stack(frame or sys._getframe()) if Storages.current is not None else ()
-    return any(each.f_code.co_name == "compile_wrapper" for each, _ in stack)
+    return any(is_the_wrapper(each) for each, _ in stack)
