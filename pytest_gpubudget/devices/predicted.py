@@ -88,7 +88,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
         may_cast = not self._casts_as_cuda and internals.is_any_autocast_enabled()
         if may_cast and torch.is_autocast_enabled("cpu"):
             self._casts_as_cuda = True
-            self._hooks.enter_context(autocast.as_on_cuda())
+            self._hooks.enter_context(autocast.as_on_cuda(self.tracker.are_the_hosts))
 
     def _see_buffer(self, buffer: torch.Tensor) -> None:
         self.tracker.requests.not_derived.add(kernels.COMPILED)

@@ -28,6 +28,8 @@ _MISSING = {
     *("_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward", "round.decimals"),
     *("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward", "polygamma"),
     *("multilabel_margin_loss_forward", "multilabel_margin_loss_backward"),
+    *("_standard_gamma", "_standard_gamma_grad", "_sample_dirichlet", "_dirichlet_grad"),
+    "binomial",
 }
 
 

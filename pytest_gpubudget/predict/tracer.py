@@ -30,6 +30,7 @@ from pytest_gpubudget.tracking.operators import (
     PLAIN,
     Known,
     Operator,
+    are_ordinary,
     by_name,
     tensors_in,
     works_in_place,
@@ -146,6 +147,11 @@ class Tracer(Tracker):
                     if self.has(owner):
                         return True
             return self.assumes_the_model and any(tensor.requires_grad for tensor in tensors)
+
+    def are_the_hosts(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the code has left them there, though it uses the device. Wrappers do not tell."""
+        is_known = not (self.assumes_the_model or internals.are_functorch_transforms_active())
+        return is_known and are_ordinary(tensors) and not self.would_run_there(tensors)
 
     def put(self, memory: Iterable[Owned], is_inferred: bool = False) -> None:
         with self._lock:

@@ -141,6 +141,28 @@ def test_idioms(predicting, measuring):
     assert {code: reason for code, reason in reasons.items() if reason} == {}
 
 
+def test_autocast_casts_what_it_would_on_a_gpu(predicting):
+    predicting.write("""
+        class Square(torch.autograd.Function):
+            @staticmethod
+            @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+            def forward(ctx, x):
+                return x @ x
+
+        @pytest.mark.gpu_budget
+        def test_it():
+            layer, host = nn.Linear(4, 4).cuda(), torch.ones(4, 4)
+            with torch.autocast("cuda", torch.bfloat16):
+                y = layer(host.cuda())
+                assert (y.dtype, Square.apply(y).dtype) == (torch.bfloat16, torch.float32)
+                assert (host @ host).numpy().dtype == "float32"
+                assert torch.vmap(layer.weight.matmul)(host.cuda()).dtype is torch.bfloat16
+            torch.distributions.Beta(y.abs() + 1, y.abs() + 1).rsample().sum().backward()
+            assert torch.cuda.default_generators[0].initial_seed() == torch.cuda.initial_seed()
+    """)
+    predicting.check().assert_outcomes(passed=1)
+
+
 def test_what_is_counted_without_being_moved_is_said(predicting):
     predicting.write("""
         pytestmark = pytest.mark.gpu_budget(mb=100)

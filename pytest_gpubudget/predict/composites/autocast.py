@@ -54,6 +54,7 @@ _UNCAST = """
 """
 _KEYS = internals.DispatchKeySet(internals.DispatchKey.AutocastCPU)
 _INSIDE = threading.local()
+IsHosts = Callable[[list[Tensor]], bool]
 
 
 class _Casts:
@@ -104,10 +105,12 @@ def _is_eligible(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < 8
 
 
-def _kernel(policy: Callable[..., Any], func: Any, *args: Any, **kwargs: Any) -> Any:
+def _kernel(policy: Any, is_hosts: IsHosts, func: Any, *args: Any, **kwargs: Any) -> Any:
     _INSIDE.casting = True
     try:
         with internals.ExcludeDispatchKeyGuard(_KEYS):
+            if is_hosts(tensors_in(args)):
+                return func(*args, **kwargs)
             return policy(func, args, kwargs)
     finally:
         _INSIDE.casting = False
@@ -119,7 +122,8 @@ def is_casting() -> bool:
 
 
 @contextmanager
-def as_on_cuda() -> Iterator[None]:
+def as_on_cuda(is_hosts: IsHosts = lambda _: False) -> Iterator[None]:
+    """An operator on the host's tensors is left as it is."""
     casts, clear = _Casts(), torch.clear_autocast_cache
     policies = {
         LOWER_PRECISION: casts.lower,
@@ -134,7 +138,7 @@ def as_on_cuda() -> Iterator[None]:
         clear()
 
     kernels = {
-        func: torch.compiler.disable(partial(_kernel, policy, func))
+        func: torch.compiler.disable(partial(_kernel, policy, is_hosts, func))
         for names, policy in policies.items()
         for func in filter(None, map(find, names.split()))
     }

@@ -49,12 +49,12 @@ _PLUMBING = (
 )
 #: These parts of torch move tensors to the card and back, or insist on one. So they are told what
 #: the user's code is.
-_SHARDING = tuple(
+_TOLD_OF_THE_CARD = tuple(
     frames.TORCH + name.replace("/", os.sep)
     for name in (
         *("distributed/fsdp", "distributed/_composable", "distributed/utils.py"),
         *("distributed/tensor/_api.py", "distributed/tensor/parallel", "nn/modules/batchnorm.py"),
-        "nn/utils/rnn.py",
+        *("nn/utils/rnn.py", "amp/autocast_mode.py"),
     )
 )
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
@@ -328,7 +328,7 @@ def _are_positions(index: Any) -> bool:
 
 def _pretends() -> bool:
     caller = frames.caller(_PLUMBING)
-    return not caller.startswith((frames.TORCH, frames.OWN)) or caller.startswith(_SHARDING)
+    return not caller.startswith((frames.TORCH, frames.OWN)) or caller.startswith(_TOLD_OF_THE_CARD)
 
 
 _TENSOR: Any = Tensor

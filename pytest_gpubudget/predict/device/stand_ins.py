@@ -139,6 +139,9 @@ def _data() -> Iterator[tuple[Any, str, Any]]:
             return isinstance(instance, real)
 
     yield from pinning.for_loaders()
+    if not torch.cuda.default_generators:  # Those of real cards stay.
+        generators = (torch.default_generator,) * (Redirector.cuda.index + 1)
+        yield torch.cuda, "default_generators", generators
     yield torch, "Generator", Kind("Generator", (real,), {})
 
 
