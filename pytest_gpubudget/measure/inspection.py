@@ -14,7 +14,7 @@ from pytest_gpubudget.model.units import MIB
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.tracking import composition, frames
 from pytest_gpubudget.tracking.ledger import Line
-from pytest_gpubudget.tracking.lone_step import LoneStep
+from pytest_gpubudget.tracking.steps.lone import LoneStep
 from pytest_gpubudget.tracking.timeline import StepTimes
 from pytest_gpubudget.tracking.work import StepCounts
 

@@ -25,9 +25,9 @@ from pytest_gpubudget.predict.device import bypass
 from pytest_gpubudget.system import clock, heap, roles
 from pytest_gpubudget.tracking import compiled
 from pytest_gpubudget.tracking.internals import load_compiler
-from pytest_gpubudget.tracking.optimizers import after_each_pass, around_each_step
 from pytest_gpubudget.tracking.reach import FixtureTensors
-from pytest_gpubudget.tracking.updates import Loops
+from pytest_gpubudget.tracking.steps.optimizers import after_each_pass, around_each_step
+from pytest_gpubudget.tracking.steps.updates import Loops
 
 DEFAULT_NAME = "default"
 _TRACKED = (

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pytest_gpubudget.measure.meter import Meter
 from pytest_gpubudget.measure.recording import Recording
 from pytest_gpubudget.stats.sampling import BLOCK, MIN_STEPS, is_enough
-from pytest_gpubudget.tracking.optimizers import Accumulation
+from pytest_gpubudget.tracking.steps.optimizers import Accumulation
 
 DEFAULT_WARMUP = 3
 #: Calls that are tracked for memory and counters.

@@ -21,7 +21,7 @@ from pytest_gpubudget.tracking.internals import (
     get_sequence_nr,
 )
 from pytest_gpubudget.tracking.ledger import CallSite, Ledger, Line, Storage, Use
-from pytest_gpubudget.tracking.optimizers import around_each_step
+from pytest_gpubudget.tracking.steps.optimizers import around_each_step
 
 #: Its locals are only its arguments, so reading them keeps nothing alive for longer. Module hooks
 #: would do too, but they make torch.compile warn and compile again.

@@ -15,11 +15,12 @@ from pytest_gpubudget.model.details import PHASES, Category, Layer, LineTime, Ph
 from pytest_gpubudget.stats.tallies import RunningTally
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.processes import in_background
-from pytest_gpubudget.tracking import frames, internals, updates
+from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.backlog import Backlog
 from pytest_gpubudget.tracking.ledger import CallSite, Line
 from pytest_gpubudget.tracking.operators import Operator
 from pytest_gpubudget.tracking.origins import Origins
+from pytest_gpubudget.tracking.steps import updates
 from pytest_gpubudget.tracking.work import MAX_STEPS
 
 #: The lines and operators that a profile keeps.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.system.patching import in_new_threads, patched
-from pytest_gpubudget.tracking import compiled, internals, updates
+from pytest_gpubudget.tracking import compiled, internals
 from pytest_gpubudget.tracking.backlog import Backlog
 from pytest_gpubudget.tracking.internals import (
     DisableTorchFunction,
@@ -21,10 +21,11 @@ from pytest_gpubudget.tracking.internals import (
     set_eval_frame,
 )
 from pytest_gpubudget.tracking.ledger import Ledger, Line, Use
-from pytest_gpubudget.tracking.lone_step import LoneStep
 from pytest_gpubudget.tracking.modes import pushed
 from pytest_gpubudget.tracking.operators import PLAIN, Known, Operator, are_ordinary
 from pytest_gpubudget.tracking.origins import Origins
+from pytest_gpubudget.tracking.steps import updates
+from pytest_gpubudget.tracking.steps.lone import LoneStep
 from pytest_gpubudget.tracking.timeline import Timeline
 from pytest_gpubudget.tracking.work import WorkCounter, amounts_of
 

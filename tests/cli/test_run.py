@@ -12,7 +12,7 @@ import torch
 
 from pytest_gpubudget import cli
 from pytest_gpubudget.runs.script import launcher
-from pytest_gpubudget.tracking.optimizers import after_each_pass
+from pytest_gpubudget.tracking.steps.optimizers import after_each_pass
 
 pytestmark = pytest.mark.timeout(300)
 

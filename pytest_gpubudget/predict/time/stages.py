@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pytest_gpubudget.model.gpu_time import Cost, LineCost, Reason, Stage
 from pytest_gpubudget.predict.time.accounts import Account, Totals, line_cost, rounded
 from pytest_gpubudget.tracking.ledger import Line
-from pytest_gpubudget.tracking.lone_step import Assertions
+from pytest_gpubudget.tracking.steps.lone import Assertions
 
 #: The lines that are kept.
 _KEPT = 6

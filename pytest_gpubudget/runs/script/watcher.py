@@ -30,7 +30,7 @@ from pytest_gpubudget.runs.script.exchange import Outcome, Plan, Progress
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import frames, internals
-from pytest_gpubudget.tracking.optimizers import after_each_pass
+from pytest_gpubudget.tracking.steps.optimizers import after_each_pass
 
 #: Short steps are not each written down.
 _TELL_EVERY_S, _TOLD_AT_FIRST = 0.5, 20

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from pytest_gpubudget.tracking import internals
-from pytest_gpubudget.tracking.updates import Loops
+from pytest_gpubudget.tracking.steps.updates import Loops
 
 Hook = Callable[[Optimizer], None]
 

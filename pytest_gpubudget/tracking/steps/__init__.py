@@ -1,0 +1,1 @@
+"""Finding the steps of training code that does not mark them."""
