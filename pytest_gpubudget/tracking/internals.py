@@ -153,7 +153,9 @@ def find(name: str) -> Any:
 
 
 def is_imported(name: str) -> bool:
-    return _PLACES[name][0].partition(":")[0] in sys.modules
+    """With the packages above it: an import that a signal cut short leaves only their parts."""
+    parts = _PLACES[name][0].partition(":")[0].split(".")
+    return all(".".join(parts[: n + 1]) in sys.modules for n in range(len(parts)))
 
 
 def replaced(name: str, value: object) -> AbstractContextManager[None]:

@@ -155,3 +155,28 @@ def test_a_rank_that_dies_or_hangs_fails_the_test(torchrun, trouble, words):
     done = torchrun(source, "--gpu-budget", f"--gpu-budget-timeout={limit_s}")
     assert done.returncode != 0 and words in done.stdout
     assert {name: test["outcome"] for name, test in done.tests.items()} == {"test_it": "failed"}
+
+
+def test_a_rank_that_dies_while_another_imports_the_compiler_is_reported(torchrun):
+    """The signal leaves some modules of that package behind, and it cannot be imported again."""
+    done = torchrun(
+        """
+        import sys
+
+        def in_the_middle(event, args):
+            if event == "import" and args[0] == "torch._dynamo.polyfills.loader":
+                open(f"importing-{RANK}", "w").close()
+                while RANK == 0 or not os.path.exists("importing-0"):
+                    time.sleep(0.05)
+                os._exit(3)
+
+        sys.addaudithook(in_the_middle)
+
+        @pytest.mark.gpu_budget(mb=30)
+        def test_it():
+            pass
+        """,
+        "--gpu-budget",
+    )
+    assert "A rank died" in done.stdout and "INTERNALERROR" not in done.stdout
+    assert done.tests["test_it"]["outcome"] == "failed"
