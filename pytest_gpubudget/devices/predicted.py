@@ -19,7 +19,7 @@ from pytest_gpubudget.predict.device.residence import TAGS, memory_of
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
-from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking import compiled, frames, internals
 from pytest_gpubudget.tracking.reach import FixtureTensors
 
 #: Prediction over real peak, less one, on the published peaks whose operators are all derived.
@@ -68,6 +68,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
         self._hooks.callback(self._leave)
         self._hooks.enter_context(self.tracker.composites.installed())
         self._hooks.enter_context(redirected_by(self._redirector))
+        self._hooks.enter_context(compiled.reporting_kernels(self.tracker.launcher.fused))
         self._hooks.enter_context(bypass.for_optimizers(while_predicting=True))
         super()._install()
 

@@ -3,12 +3,14 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from types import FrameType
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 
+from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.frames import is_users
 
@@ -42,6 +44,46 @@ def reporting_buffers(report: Callable[[torch.Tensor], None]) -> Iterator[None]:
             yield
     finally:
         _rebind(allocate_and_report, allocate)
+
+
+@contextmanager
+def reporting_kernels(report: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
+    """Reports the arguments of each kernel that Inductor has generated, which is no operator."""
+
+    def run(kernel: Callable[..., Any], *args: Any) -> Any:
+        report(args)
+        return kernel(*args)
+
+    def wrap_the_new() -> None:
+        for module in _generated():
+            for name, kernel in list(vars(module).items()):
+                if name.startswith("cpp_") and not isinstance(kernel, partial):
+                    wrapped.enter_context(added(module, name, partial(run, kernel)))
+
+    @contextmanager
+    def wrapping_afterwards() -> Iterator[None]:
+        yield
+        wrap_the_new()
+
+    with ExitStack() as wrapped, around_each_compile(wrapping_afterwards):
+        wrap_the_new()
+        yield
+
+
+def around_each_compile(
+    context: Callable[[], AbstractContextManager[None]],
+) -> AbstractContextManager[None]:
+    """Of a function, or later of its backward pass. `torch.compiler.reset()` drops callbacks."""
+    if not COMPILES_UNDER_MODE:
+        return nullcontext()
+    install = internals.find("install_callbacks")
+
+    @contextmanager
+    def install_inside(*args: Any) -> Iterator[None]:
+        with context(), install(*args):
+            yield
+
+    return added(*internals.place("install_callbacks"), install_inside)
 
 
 @contextmanager
@@ -81,10 +123,14 @@ def is_the_wrapper(frame: FrameType) -> bool:
 
 def _rebind(old: object, new: object) -> None:
     """Each generated module takes its own reference to the function when it is loaded."""
-    if internals.is_imported("PyCodeCache"):
-        for module in getattr(internals.PyCodeCache, "modules", ()):
-            if vars(module).get("empty_strided_cpu") is old:
-                module.empty_strided_cpu = new
+    for module in _generated():
+        if vars(module).get("empty_strided_cpu") is old:
+            vars(module)["empty_strided_cpu"] = new
+
+
+def _generated() -> list[ModuleType]:
+    is_loaded = internals.is_imported("PyCodeCache")
+    return list(getattr(internals.PyCodeCache, "modules", ())) if is_loaded else []
 
 
 def graphs() -> int:

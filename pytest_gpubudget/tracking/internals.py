@@ -56,6 +56,7 @@ _NAMES = {
     "torch._dynamo.trace_rules": "get_torch_obj_rule_map",
     "torch._dynamo.utils": "counters",
     "torch._dynamo.variables:TorchInGraphFunctionVariable": "_get_handlers",
+    "torch._functorch.config": "enable_autograd_cache",
     "torch._higher_order_ops.flex_attention:": "math_attention sdpa_dense_backward",
     "torch._inductor": "config",
     "torch._inductor.codecache": "PyCodeCache",

@@ -5,6 +5,7 @@ give the layout of the results. Only the arithmetic is done here.
 """
 
 import math
+import threading
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any, cast
@@ -15,12 +16,20 @@ from torch.backends import cuda
 from torch.nn.functional import pad
 
 from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking.internals import RELEASE
 from pytest_gpubudget.tracking.operators import by_name, find
 
 _HALVES = (torch.float16, torch.bfloat16)
 #: Scores that the host holds at once.
 _CHUNK_ELEMENTS = 2**22
+
+
+class _Call(threading.local):
+    is_eager = False
+
+
+_CALL = _Call()
 
 
 def choose(card: Card, given: dict[str, Any]) -> str | None:
@@ -95,11 +104,11 @@ def _suit_cudnn(widths: tuple[int, int], card: Card, trains: bool) -> bool:
 
 def attend(backend: str, given: dict[str, Any]) -> Tensor:
     """What scaled_dot_product_attention does around the fused operator."""
-    _register_kernels()
+    register_kernels()
     parts, mask = [given["query"], given["key"], given["value"]], given["attn_mask"]
     width, dtype = parts[0].shape[-1], parts[0].dtype
     options = {name: given[name] for name in ("dropout_p", "is_causal", "scale")}
-    operator = find(f"_scaled_dot_product_{backend}_attention")
+    operator = partial(_eagerly, find(f"_scaled_dot_product_{backend}_attention"))
     if backend == "flash":
         options["scale"] = _scale(given)
         padded = [pad(part, (0, -width % 8)) for part in parts] if width % 8 else parts
@@ -116,8 +125,13 @@ def attend(backend: str, given: dict[str, Any]) -> Tensor:
     return cast(Tensor, operator(*parts, mask, trains, **options)[0])
 
 
+def _eagerly(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with patched(_CALL, "is_eager", True):
+        return operator(*args, **kwargs)
+
+
 @cache
-def _register_kernels() -> torch.library.Library:
+def register_kernels() -> torch.library.Library:
     """They stay, as a graph may outlive its measurement. torch has none that they could hide."""
     library = torch.library.Library("aten", "IMPL")
     for backend in ("flash", "efficient", "cudnn"):
@@ -129,18 +143,21 @@ def _register_kernels() -> torch.library.Library:
 
 def _forward(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     given, results = by_name(operator, args, kwargs), _empty_results(operator, args, kwargs)
-    # The same draws as the CPU's own attention. Backward repeats them from the saved state.
-    state = torch.get_rng_state()
-    kept = _kept(given, None)
+    at = 2 if len(results) == 4 else 6
+    if _CALL.is_eager:  # The same draws as the CPU's own attention, which backward repeats.
+        results[at], generator = torch.get_rng_state(), None
+    else:  # Compiled code holds each result to its shape, which has room only for a seed.
+        seed = int(torch.randint(2**62, (), device="cpu")) if given["dropout_p"] else 0
+        generator = _generator(results[at].fill_(seed))
+    kept = _kept(given, generator)
     for where, _, _, values, weights in _chunks(given):
         results[0][where] = (weights if kept is None else weights * kept(where)) @ values
-    results[2 if len(results) == 4 else 6] = state
     return tuple(results)
 
 
 def _backward(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     given, results = by_name(operator, args, kwargs), _empty_results(operator, args, kwargs)
-    kept = _kept(given, torch.Generator().set_state(given["philox_seed"]))
+    kept = _kept(given, _generator(given["philox_seed"]))
     for where, queries, keys, values, weights in _chunks(given):
         above = args[0][where].float()
         factor = 1.0 if kept is None else kept(where)
@@ -155,6 +172,12 @@ def _backward(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if len(results) > 3 and results[3] is not None:
             results[3][where] = of_scores
     return tuple(results)
+
+
+def _generator(saved: Tensor) -> torch.Generator:
+    if saved.dtype is torch.uint8:
+        return torch.Generator().set_state(saved)
+    return torch.Generator().manual_seed(int(saved.flatten()[0]))
 
 
 def _chunks(

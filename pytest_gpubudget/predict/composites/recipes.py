@@ -159,7 +159,7 @@ def _one_hot(card: Card, given: dict[str, Any]) -> Tensor | None:
     return result
 
 
-_RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, Recipe] = {
     "dropout": _dropout,
     "scaled_dot_product_attention": _attention,
     "linear": _linear,
@@ -180,7 +180,7 @@ class Composites:
     def __init__(self, card: Card, on_device: Callable[[list[Tensor]], bool]) -> None:
         self._card = card
         self._on_device = on_device
-        recipes = dict(_RECIPES)
+        recipes = dict(RECIPES)
         if RELEASE >= (2, 9):
             _define_rms_norm()
             recipes["rms_norm"] = _rms_norm

@@ -13,6 +13,7 @@ import torch
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
+from pytest_gpubudget.predict.composites import graphs
 from pytest_gpubudget.predict.device import (
     cuda_module,
     distributed,
@@ -271,6 +272,10 @@ def _without_downloaded_kernels() -> Iterator[None]:
             os.environ.pop(_HUB_KERNELS, None)
 
 
+def _card() -> Card | None:
+    return presence.shown_card() if Tracer.current is None else Tracer.current.card
+
+
 @contextmanager
 def _redirected() -> Iterator[None]:
     presence.show_dynamo_the_real_functions()
@@ -279,6 +284,7 @@ def _redirected() -> Iterator[None]:
             stack.enter_context(internals.known_to_torchscript(value, getattr(owner, name, None)))
             stack.enter_context(added(owner, name, value))
         stack.enter_context(distributed.standing_in())
+        stack.enter_context(graphs.as_on_cuda(_card))
         stack.enter_context(_without_downloaded_kernels())
         own, _ = roles.local_place() or (0, 1)
         stack.enter_context(patched(Redirector, "cuda", torch.device("cuda", own)))

@@ -1,14 +1,15 @@
 """Turns what a test does on the predicted device into launches, for the timeline and counters."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.device import pinning
 from pytest_gpubudget.predict.time.accounts import Placed
-from pytest_gpubudget.predict.time.kernel import Kernel
+from pytest_gpubudget.predict.time.kernel import Kernel, touched
 from pytest_gpubudget.predict.time.launches import Invocation, Launch, Launches
 from pytest_gpubudget.predict.time.timeline import GpuSteps
 from pytest_gpubudget.predict.time.traffic import Traffic
@@ -17,6 +18,7 @@ from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Operator, are_ordinary, tensors_in
 from pytest_gpubudget.tracking.tracker import Tracker
 
+_FUSED = "fused by torch.compile"
 _COPIES = {"_to_copy", "copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 #: Their kernels take a number from the host, even if it is given as a tensor.
@@ -140,6 +142,12 @@ class Launcher:
         """A copy over the bus that no operator shows, and that the host waits for."""
         if size_bytes:
             self._happened(self.launches.of_transfer(label, size_bytes))
+
+    def fused(self, args: Sequence[Any]) -> None:
+        """A kernel that Inductor has generated, as one pass over its tensors."""
+        with internals.DisableTorchFunction():
+            kernel = Kernel("stream", touched(*tensors_in(args)))
+        self._happened(self.launches.of_kernels(_FUSED, [kernel]))
 
     def wait(self, label: str) -> None:
         self._happened(self.launches.of_wait(label))

@@ -1,0 +1,54 @@
+"""Having torch.compile trace the operators that it would on CUDA, where the CPU's differ."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.predict.composites import attention, autocast
+from pytest_gpubudget.predict.composites.recipes import RECIPES, Recipe
+from pytest_gpubudget.tracking import compiled, internals
+from pytest_gpubudget.tracking.operators import by_name, find, overriding, tensors_in
+
+#: Inductor takes the other composite operators apart in the same way on every device.
+_DIFFERING = ("dropout", "scaled_dot_product_attention")
+
+
+def as_on_cuda(card_now: Callable[[], Card | None]) -> AbstractContextManager[None]:
+    """Whatever is compiled while there is a card, be it in a fixture or in a timed step."""
+
+    def around_a_compile() -> AbstractContextManager[None]:
+        card = card_now()
+        return nullcontext() if card is None or torch.compiler.is_exporting() else _tracing(card)
+
+    return compiled.around_each_compile(around_a_compile)
+
+
+@contextmanager
+def _tracing(card: Card) -> Iterator[None]:
+    attention.register_kernels()
+    kernels = {find(name): partial(_trace, card, find(name), RECIPES[name]) for name in _DIFFERING}
+    config: Any = torch.compiler.config
+    with (
+        overriding("AutogradCPU", kernels),
+        autocast.as_on_cuda(),
+        # Its key is made before the back end of attention is chosen.
+        internals.replaced("enable_autograd_cache", False),
+        # Where a variable forces that cache on, a plain run must not be handed these graphs.
+        config.patch(cache_key_tag=f"{config.cache_key_tag} {card}"),
+        # A product that autotuning gives to a C++ template would be unseen, and by chance.
+        internals.config.patch(max_autotune_gemm_backends="ATEN"),
+    ):
+        yield
+
+
+def _trace(card: Card, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:
+    is_unusual = internals.are_functorch_transforms_active() or any(
+        tensor.is_nested or internals.is_traceable_wrapper_subclass(tensor)
+        for tensor in tensors_in(args)
+    )
+    result = None if is_unusual else recipe(card, by_name(func, args, kwargs))
+    return func.decompose(*args, **kwargs) if result is None else result
