@@ -61,6 +61,7 @@ _NAMES = {
     "torch._inductor": "config",
     "torch._inductor.codecache": "PyCodeCache",
     "torch._inductor.codegen.multi_kernel:MultiKernelCall": "benchmark_sub_kernels",
+    "torch._inductor.graph": "SUPPORTED_MKLDNN_DEVICES",
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner": "bench",
     "torch._ops": "OpOverload",
     "torch._prims_common": "suggest_memory_format",

@@ -15,6 +15,8 @@ from pytest_gpubudget.tracking.operators import by_name, find, overriding, tenso
 
 #: Inductor takes the other composite operators apart in the same way on every device.
 _DIFFERING = ("dropout", "scaled_dot_product_attention")
+#: Or the host would decide: its timings which products are seen, and its threads what is fused.
+_INDUCTOR = {"max_autotune_gemm_backends": "ATEN", "cpp.fallback_scatter_reduce_sum": False}
 
 
 def as_on_cuda(card_now: Callable[[], Card | None]) -> AbstractContextManager[None]:
@@ -39,8 +41,9 @@ def _tracing(card: Card) -> Iterator[None]:
         internals.replaced("enable_autograd_cache", False),
         # Where a variable forces that cache on, a plain run must not be handed these graphs.
         config.patch(cache_key_tag=f"{config.cache_key_tag} {card}"),
-        # A product that autotuning gives to a C++ template would be unseen, and by chance.
-        internals.config.patch(max_autotune_gemm_backends="ATEN"),
+        internals.config.patch(_INDUCTOR),
+        # Convolutions are made channels last by the rules for a GPU, and not always.
+        internals.replaced("SUPPORTED_MKLDNN_DEVICES", ()),
     ):
         yield
 
