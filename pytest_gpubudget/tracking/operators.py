@@ -113,10 +113,9 @@ def works_in_place(operator: Operator, first: Tensor) -> bool:
 def by_name(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """With the defaults, which the dispatcher leaves out."""
     if id(func) not in _PARAMETERS:  # An operator's own hash is slow. The entry keeps its id taken.
-        _PARAMETERS[id(func)] = (
-            func,
-            {a.name: a.default_value for a in internals.schema_of(func).arguments},
-        )
+        is_named = not isinstance(func, internals.HigherOrderOperator)
+        parameters = internals.schema_of(func).arguments if is_named else ()
+        _PARAMETERS[id(func)] = func, {each.name: each.default_value for each in parameters}
     defaults = _PARAMETERS[id(func)][1]
     given = defaults.copy()
     given.update(zip(defaults, args), **kwargs)  # noqa: B905 (a keyword makes it twice as slow)

@@ -89,7 +89,7 @@ def amounts_of(operator: Operator, args: Any, result: Any, plain: list[Use] | No
 def _syncs_with_these(operator: Operator, args: Any, result: Any) -> bool:
     if operator.name == "index":
         return any(index is not None and index.dtype is torch.bool for index in args[1])
-    return bool(args[0].is_cuda and result.is_cpu)
+    return bool(isinstance(args[0], torch.Tensor) and args[0].is_cuda and result.is_cpu)
 
 
 def _size(values: Iterable[Any]) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.composites import attention, autocast
+from pytest_gpubudget.predict.composites import attention, autocast, higher_order
 from pytest_gpubudget.predict.composites.recipes import RECIPES, Recipe
 from pytest_gpubudget.tracking import compiled, internals
 from pytest_gpubudget.tracking.operators import by_name, find, overriding, tensors_in
@@ -37,9 +37,10 @@ def _tracing(card: Card) -> Iterator[None]:
     with (
         overriding("AutogradCPU", kernels),
         autocast.as_on_cuda(),
-        # Its key is made before the back end of attention is chosen.
-        internals.replaced("enable_autograd_cache", False),
-        # Where a variable forces that cache on, a plain run must not be handed these graphs.
+        higher_order.fusing_flex_attention(),
+        # The key of that cache is made before attention's back end is chosen.
+        internals.replaced("should_use_local_autograd_cache", lambda: False),
+        # Through no other may a plain run be handed these graphs.
         config.patch(cache_key_tag=f"{config.cache_key_tag} {card}"),
         internals.config.patch(_INDUCTOR),
         # Convolutions are made channels last by the rules for a GPU, and not always.

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.composites import attention, cells, inference, quantized, rnn_layers
+from pytest_gpubudget.predict.composites import (
+    attention,
+    cells,
+    higher_order,
+    inference,
+    quantized,
+    rnn_layers,
+)
 from pytest_gpubudget.predict.device import dtensors
 from pytest_gpubudget.predict.host import on_copies
 from pytest_gpubudget.predict.kernels import indexing, norms
@@ -198,6 +205,8 @@ class Composites:
 
     def parts_of(self, func: Any) -> Callable[..., Any] | None:
         """How to take apart an operator that reached the dispatch mode whole."""
+        if isinstance(func, internals.HigherOrderOperator):
+            return higher_order.parts_of(func)
         if isinstance(func, internals.OpOverload) and (parts := quantized.PARTS.get(func.name())):
             return lambda *args, **kwargs: parts(by_name(func, args, kwargs))
         return self._parts.get(id(func))

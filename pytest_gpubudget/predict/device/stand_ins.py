@@ -28,6 +28,7 @@ from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import after_import, roles
 from pytest_gpubudget.system.patching import Shared, added, patched
 from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking.compiled import COMPILES_UNDER_MODE
 
 __tracebackhide__ = True
 
@@ -68,6 +69,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield from _tensor_types()
     yield from _subclasses()
     yield from triton_kernels.replacements()
+    yield from _flex_attention()
     yield from _child_processes()
 
 
@@ -247,6 +249,18 @@ def _subclasses() -> Iterator[tuple[Any, str, Any]]:
         return make(*args, **kwargs)
 
     yield *internals.place("make_wrapper_subclass"), staticmethod(make_on_the_cpu)
+
+
+def _flex_attention() -> Iterator[tuple[Any, str, Any]]:
+    """It refuses to train on the CPU, though its plain mathematics can."""
+    validate = internals.find("validate_device")
+
+    def validate_without_a_card(*parts: torch.Tensor) -> None:
+        if not presence.is_shown():
+            validate(*parts)
+
+    if COMPILES_UNDER_MODE:
+        yield *internals.place("validate_device"), validate_without_a_card
 
 
 def _child_processes() -> Iterator[tuple[Any, str, Any]]:

@@ -69,6 +69,8 @@ class Launcher:
         return self._indexing if operator.name in _INDEXING else self.by_shape
 
     def _copy(self, seen: Invocation) -> Launch | None:
+        if not seen.inputs:  # It converts a number.
+            return None
         (_, source), (target, storage) = seen.inputs[-1], seen.outputs[0]
         if (is_there := source.counted_bytes >= 0) == (storage.counted_bytes >= 0):
             return self.by_shape(seen)
