@@ -95,8 +95,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
         self.tracker.requests.not_derived.add(kernels.COMPILED)
         with internals.DisableTorchFunction():
             self.tracker.put(memory_of(buffer), is_inferred=self.tracker.assumes_the_model)
-            for _, storage in self.tracker.ledger.look_at([buffer]):
-                self.tracker.origins.see_unmade(storage)
+            self.tracker.origins.see_buffer(buffer)
 
     def _see_resized(self, storage: torch.UntypedStorage) -> None:
         if self.tracker.has(storage):

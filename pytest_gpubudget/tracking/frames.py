@@ -3,6 +3,7 @@
 import ast
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -19,23 +20,34 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     *(OWN, TORCH, "<"),
 )
+#: Its cache may be anywhere.
+_INDUCTORS = re.compile(r"\bc[a-z2-7]{51}\.py$")
+#: By the name of such a file, and a line of it: the user's line that it comes from, where known.
+GENERATED: dict[str, dict[int, tuple[str, int]]] = {}
 
 
 @cache
 def is_users(file: str) -> bool:
-    is_installed = "site-packages" in file or "dist-packages" in file or "torchinductor" in file
-    return not (is_installed or file.startswith(_LIBRARIES))
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not (is_installed or file.startswith(_LIBRARIES) or _INDUCTORS.search(file))
 
 
 class _Authors(dict[str, str | None]):
-    """By file: "user", "pytest" for the one that calls a test, or None for a library's."""
+    """By file: "user", "inductor", "pytest" for the one that calls a test, or else None."""
 
     def __missing__(self, file: str) -> str | None:
+        if _INDUCTORS.search(file):
+            return self.setdefault(file, "inductor")
         is_runner = file.endswith(os.path.join("_pytest", "python.py"))
         return self.setdefault(file, "pytest" if is_runner else "user" if is_users(file) else None)
 
 
 AUTHORS = _Authors()
+
+
+def line_behind(frame: FrameType) -> tuple[str, int] | None:
+    """Of a frame whose author is Inductor."""
+    return GENERATED.get(os.path.basename(frame.f_code.co_filename), {}).get(frame.f_lineno)
 
 
 def caller(skipping: tuple[str, ...]) -> str:

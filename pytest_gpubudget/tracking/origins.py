@@ -13,7 +13,7 @@ from torch.nn.parameter import Parameter, is_lazy
 
 from pytest_gpubudget.model.details import Category
 from pytest_gpubudget.tracking import internals, nodes
-from pytest_gpubudget.tracking.frames import AUTHORS
+from pytest_gpubudget.tracking.frames import AUTHORS, line_behind
 from pytest_gpubudget.tracking.internals import (
     AccumulateGrad,
     base_of,
@@ -128,6 +128,12 @@ class Origins:
         if not storage.site.stack:
             storage.site = self.site_of(sys._getframe(1))
 
+    def see_buffer(self, buffer: Tensor) -> None:
+        """Compiled code has made it for a result."""
+        category: Category = "activations" if self.phase() == "forward" else "temporaries"
+        for _, storage in self._claim([buffer], category):
+            self.see_unmade(storage)
+
     def _describe(self, tensor: Tensor, storage: Storage) -> None:
         """One that was made out of sight gets the shape of this first use."""
         if storage.dtype is None:
@@ -137,7 +143,8 @@ class Origins:
 
     def _site_in_forward(self, records: bool, number: int) -> CallSite:
         site = self.site_of(sys._getframe(4), of_operator=True)
-        sites = self._sites if records else self._functions
+        # One that makes no node, as `ones_like` for backward, leaves a function its own.
+        sites = self._sites if records and number not in self._functions else self._functions
         if len(sites) >= _REMEMBERED:
             sites.clear()
         is_first = sites.setdefault(number, site) is site
@@ -181,6 +188,8 @@ class Origins:
                     break
             elif author == "pytest":
                 break
+            elif author == "inductor":
+                stack += (line,) if (line := line_behind(frame)) else ()
             elif len(stack) < _DEPTH:
                 stack += ((code.co_filename, frame.f_lineno),)
                 if name is not None and len(stack) == _DEPTH:

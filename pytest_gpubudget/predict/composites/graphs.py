@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.composites import attention, autocast, higher_order
+from pytest_gpubudget.predict.composites import attention, autocast, higher_order, provenance
 from pytest_gpubudget.predict.composites.recipes import RECIPES, Recipe
 from pytest_gpubudget.tracking import compiled, internals
 from pytest_gpubudget.tracking.operators import by_name, find, overriding, tensors_in
@@ -33,20 +33,32 @@ def as_on_cuda(card_now: Callable[[], Card | None]) -> AbstractContextManager[No
 def _tracing(card: Card) -> Iterator[None]:
     attention.register_kernels()
     kernels = {find(name): partial(_trace, card, find(name), RECIPES[name]) for name in _DIFFERING}
-    config: Any = torch.compiler.config
+    lower = partial(_lower, internals.find("compile_fx_inner"))
     with (
         overriding("AutogradCPU", kernels),
         autocast.as_on_cuda(),
-        higher_order.fusing_flex_attention(),
+        internals.replaced("compile_fx_inner", lower),
         # The key of that cache is made before attention's back end is chosen.
         internals.replaced("should_use_local_autograd_cache", lambda: False),
         # Through no other may a plain run be handed these graphs.
-        config.patch(cache_key_tag=f"{config.cache_key_tag} {card}"),
+        _cached_apart(card),
         internals.config.patch(_INDUCTOR),
         # Convolutions are made channels last by the rules for a GPU, and not always.
         internals.replaced("SUPPORTED_MKLDNN_DEVICES", ()),
     ):
         yield
+
+
+def _cached_apart(tag: object) -> Any:
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {tag}")
+
+
+def _lower(inductor: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    higher_order.fuse_flex_attention(module)
+    with _cached_apart(provenance.digest(module)):
+        provenance.note(graph := inductor(module, *args, **kwargs))
+    return graph
 
 
 def _trace(card: Card, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ operator of ours, which works out the values by torch's plain mathematics, out o
 
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -51,18 +51,11 @@ def _following_its_functions(func: Any, *args: Any, **kwargs: Any) -> Any:
         internals.push_on_torch_dispatch_stack(mode)
 
 
-def fusing_flex_attention() -> AbstractContextManager[None]:
-    """In each graph that Inductor is given, before that looks into its cache."""
-    compile_graph = internals.find("compile_fx_inner")
-
-    def compile_without_it(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        for name in _FLEX:
-            func = getattr(torch.ops.higher_order, name)
-            for node in module.graph.find_nodes(op="call_function", target=func):
-                _replace(module, node, name)
-        return compile_graph(module, *args, **kwargs)
-
-    return internals.replaced("compile_fx_inner", compile_without_it)
+def fuse_flex_attention(module: fx.GraphModule) -> None:
+    for name in _FLEX:
+        func = getattr(torch.ops.higher_order, name)
+        for node in module.graph.find_nodes(op="call_function", target=func):
+            _replace(module, node, name)
 
 
 class _Slot(int):
