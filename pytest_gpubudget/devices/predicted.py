@@ -9,8 +9,8 @@ import torch
 
 from pytest_gpubudget.devices.tracked import TrackedBackend
 from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.model.gpu_time import COMPILED
 from pytest_gpubudget.model.measurement import LineCount, Memory, Peaks, Prediction
-from pytest_gpubudget.predict import kernels
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.device import bypass
 from pytest_gpubudget.predict.device.intercepting import redirected_by
@@ -92,7 +92,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
             self._hooks.enter_context(autocast.as_on_cuda(self.tracker.are_the_hosts))
 
     def _see_buffer(self, buffer: torch.Tensor) -> None:
-        self.tracker.requests.not_derived.add(kernels.COMPILED)
+        self.tracker.requests.not_derived.add(COMPILED)
         with internals.DisableTorchFunction():
             self.tracker.put(memory_of(buffer), is_inferred=self.tracker.assumes_the_model)
             self.tracker.origins.see_buffer(buffer)

@@ -22,6 +22,8 @@ Reason = Literal[
 #: Where a stage lies, from the loop.
 When = Literal["before", "after"]
 Lane = Literal["host", "card", "link"]
+#: As they are named in `not_derived`.
+COMPILED = "torch.compile graphs"
 _Amount = Annotated[float, Meta(ge=0, lt=1e24)]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
 from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.model.gpu_time import COMPILED
 from pytest_gpubudget.predict import calls, fake, kernels, tuning
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.composites.recipes import Composites
@@ -136,9 +137,9 @@ class Tracer(Tracker):
 
     def _see_compiled(self, counter: str, amount: int, line: Line | None) -> None:
         super()._see_compiled(counter, amount, line)
-        self.launcher.doubt(kernels.COMPILED)
+        self.launcher.doubt(COMPILED)
         if not self.work.sees_compiles:  # It runs eagerly, so none of Inductor's buffers tells.
-            self.doubt(kernels.COMPILED)
+            self.doubt(COMPILED)
 
     def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
         with internals.DisableTorchFunction():

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pytest_gpubudget.model.baseline import ProfileBaseline
 from pytest_gpubudget.model.checks import Check, Finding
 from pytest_gpubudget.model.details import Profile
+from pytest_gpubudget.model.gpu_time import COMPILED
 from pytest_gpubudget.model.measurement import Measurement
 from pytest_gpubudget.model.thresholds import THRESHOLDS
 
@@ -20,7 +21,8 @@ _PROXIES = {"operators", "flops", "bytes", "plain_flops", "transposes"}
 def has_improved(measurement: Measurement, checks: Sequence[Check]) -> bool:
     """By the predicted time, if that is compared and has left nothing out; else by the measured."""
     own = {each.kind: each for each in checks if each.measurement == measurement.name}
-    is_whole = measurement.gpu_time is not None and not measurement.gpu_time.not_derived
+    time = measurement.gpu_time
+    is_whole = time is not None and set(time.not_derived) <= {COMPILED}  # Their kernels count.
     if is_whole and (predicted := own.get("gpu_time")):
         # The mean will do: a short last batch may gain nothing, or lose.
         is_shorter = predicted.verdict == "pass" and (predicted.change or 0) <= -THRESHOLDS.slowdown

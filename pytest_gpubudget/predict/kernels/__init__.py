@@ -21,10 +21,9 @@ from pytest_gpubudget.predict.kernels import (  # noqa: F401
 from pytest_gpubudget.predict.kernels.checked import CHECKED
 from pytest_gpubudget.predict.kernels.plan import RULES, STEADY, Plan, Rule
 
-__all__ = ["COLLECTIVES", "COMPILED", "STEADY", "Plan", "Rule", "rule_for"]
+__all__ = ["COLLECTIVES", "STEADY", "Plan", "Rule", "rule_for"]
 
 COLLECTIVES = "NCCL's buffers and streams"
-COMPILED = "torch.compile graphs"
 
 #: No sample shows these alone. They read a number or change a tensor's description, or their
 #: memory is named in other words.

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
-from pytest_gpubudget.model.gpu_time import GpuTime, Reason, Spread, Stage, Stretch, When
-from pytest_gpubudget.predict.kernels import COMPILED
+from pytest_gpubudget.model.gpu_time import COMPILED, GpuTime, Reason, Spread, Stage, Stretch, When
 from pytest_gpubudget.predict.time import drawing, stages
 from pytest_gpubudget.predict.time.accounts import Placed, Totals, line_cost, rounded, spent
 from pytest_gpubudget.predict.time.gains import Gains
