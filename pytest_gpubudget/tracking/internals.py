@@ -120,12 +120,15 @@ _ATTRIBUTES = {
 _SINCE = {
     "accelerator_resetPeakStats": (2, 9),
     "clear_sharding_prop_cache": (2, 11),
+    "compile_fx_inner": (2, 10),
     "cuda_get_conv_benchmark_empty_cache": (2, 13),
     "fused_rms_norm_backward": (2, 9),
     "get_fp32_precision_getter": (2, 9),
     "install_callbacks": (2, 7),
     "propagate_tensor_meta_non_cached": (2, 8),
     "set_fp32_precision_setter": (2, 9),
+    "should_use_local_autograd_cache": (2, 10),
+    "SUPPORTED_MKLDNN_DEVICES": (2, 10),
     "swap_data_ptr_": (2, 12),
     "validate_device": (2, 8),
 }
