@@ -176,11 +176,13 @@ def find(name: str) -> Any:
 def overriding(key: str, kernels: Mapping[Any, Any]) -> Iterator[None]:
     """Gives `aten`'s operators these kernels for one dispatch key."""
     library = torch.library.Library("aten", "IMPL")
+    # A compile overrides some of those that a measurement has.
+    again = {"allow_override": True} if internals.RELEASE >= (2, 10) else {}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About replacing a kernel.
             for func, kernel in kernels.items():
-                library.impl(func, kernel, key)
+                library.impl(func, kernel, key, **again)
                 internals.dispatch_cache_of(func).clear()
         yield
     finally:

@@ -41,10 +41,6 @@ ATTENTION = """
 """
 
 
-def lines_of(test):
-    return {line["source"] for line in test.measurements[0]["gpu_time"]["lines"]}
-
-
 def test_a_graph_has_cudas_attention_and_dropout_and_names_its_lines(predicting):
     predicting.write(ATTENTION)
     recorded = predicting.update(H100).tests["test_it"]
@@ -62,7 +58,8 @@ def test_a_graph_has_cudas_attention_and_dropout_and_names_its_lines(predicting)
         assert by_hand.verdicts["memory"] == "fail"
         largest = by_hand.by_kind["memory"]["message"].partition("Largest growth\n")[2]
         assert "return (x @ x.mT).sigmoid() @ x" in largest.splitlines()[0]
-        assert "return nn.functional.dropout(hidden, 0.25)" in lines_of(by_hand)
+        timed = {each["source"] for each in by_hand.measurements[0]["gpu_time"]["lines"]}
+        assert "return nn.functional.dropout(hidden, 0.25)" in timed
 
 
 def test_autocast_is_no_regression_under_compile(predicting):
@@ -113,7 +110,8 @@ def test_a_plain_run_is_not_handed_a_predicted_graph(predicting, tmp_path):
     """)
     forced = {"TORCHINDUCTOR_AUTOGRAD_CACHE": 1, "TORCHINDUCTOR_CACHE_DIR": tmp_path}
     test = predicting.check(fresh=True, **forced).tests["test_it"]
-    assert test.outcome == "passed" and not any("extern" in line for line in lines_of(test))
+    files = {each["line"].partition(":")[0] for each in test.measurements[0]["gpu_time"]["lines"]}
+    assert (test.outcome, files) == ("passed", {"test_it.py"})
     predicting.run("--gpu-budget-gpu=none", fresh=True, **forced).assert_outcomes(passed=1)
 
 
