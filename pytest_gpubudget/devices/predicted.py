@@ -45,6 +45,9 @@ class PredictedBackend(TrackedBackend[Tracer]):
         self._retries = 0
         self._redirector = Redirector(tracer)
         self._redirector.before = self._before_function
+        blocks = [block for holding in holdings for block in holding.blocks]
+        # Outside a measurement, nothing has seen backward make these.
+        TAGS.put((each.owner, each.size_bytes) for each in blocks if TAGS.has(each.gradient_of))
         # What was left on the host, or added by earlier tests, counts once this test uses it there.
         held = [(h.name, block) for h in holdings for block in h.blocks if TAGS.has(block.owner)]
         sizes: dict[str, int] = {}
@@ -52,7 +55,6 @@ class PredictedBackend(TrackedBackend[Tracer]):
             before = tracer.allocator.allocated
             tracer.put([(block.owner, block.size_bytes)])
             sizes[name] = sizes.get(name, 0) + tracer.allocator.allocated - before
-        blocks = (block for holding in holdings for block in holding.blocks)
         tracer.other_devices |= {block.device.type for block in blocks} - {"cpu"}
         return {name: size for name, size in sizes.items() if size}
 

@@ -40,6 +40,7 @@ def reachable(
     the globals that the user's functions name.
     """
     found: dict[int, Buffer] = {}
+    gradients: dict[int, Buffer] = {}
     seen: dict[int, object] = {}
     stack = list(roots)
     with internals.DisableTorchFunction():
@@ -53,11 +54,14 @@ def reachable(
             if role is _Role.TENSOR:
                 assert isinstance(thing, torch.Tensor)
                 found.update((id(block.owner), block) for block in buffers_of(thing))
-                stack.append(thing.grad if with_gradients and thing.is_leaf else None)
+                if with_gradients and thing.is_leaf and (gradient := thing.grad) is not None:
+                    stack.append(gradient)
+                    for own, block in zip(buffers_of(thing), buffers_of(gradient), strict=False):
+                        gradients[id(block.owner)] = block._replace(gradient_of=own.owner)
             stack.extend(_contents(thing, role))
             if through_globals and role is _Role.FUNCTION:
                 stack.extend(_named_globals(thing))
-    return list(found.values())
+    return list((found | gradients).values())
 
 
 class _Role(enum.Enum):

@@ -23,6 +23,8 @@ class Buffer(NamedTuple):
     owner: Any
     size_bytes: int
     device: torch.device
+    #: If it is a gradient, where that is known: the owner of its tensor's memory.
+    gradient_of: Any = None
 
 
 def buffers_of(tensor: torch.Tensor) -> Iterator[Buffer]:

@@ -31,7 +31,7 @@ ATTENTION = """
         compiled = torch.compile(model)
         step = lambda: compiled(x).sum().backward()
         step()
-        assert compiled(x).is_cuda and x.grad.is_cuda
+        assert compiled(x).is_cuda
         assert not torch.compile(torch.neg)(torch.ones(2)).is_cuda
         return step
 

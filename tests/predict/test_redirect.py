@@ -163,6 +163,25 @@ def test_autocast_casts_what_it_would_on_a_gpu(predicting):
     predicting.check().assert_outcomes(passed=1)
 
 
+def test_a_fixtures_gradient_is_where_its_tensor_is(predicting):
+    predicting.write("""
+        @pytest.fixture(scope="module")
+        def weights():
+            made = [torch.ones(2**20, device=d, requires_grad=True) for d in ("cuda", "cpu")]
+            for weight in made:
+                weight.sin().sum().backward()
+            return made
+
+        @pytest.mark.gpu_budget
+        def test_it(weights):
+            weights[0].sin().sum().backward()
+    """)
+    result = predicting.check()
+    # The weight, its gradient, the cosine and the new gradient.
+    assert result.tests["test_it"].peak == pytest.approx(16, abs=0.01)
+    assert "a host tensor met" not in result.text
+
+
 def test_what_is_counted_without_being_moved_is_said(predicting):
     predicting.write("""
         pytestmark = pytest.mark.gpu_budget(mb=100)
