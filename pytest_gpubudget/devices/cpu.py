@@ -58,7 +58,7 @@ class _BytesTracker(Tracker):
             self._undecided = inputs[0][1] if is_counted else None
         if self._undecided is None:
             self.ledger.mark_peak()
-        return result, outputs, seconds, None, None
+        return result, outputs, seconds, None, None, False
 
     def count(self, uses: Iterable[tuple[object, Storage]]) -> None:
         for _, storage in uses:

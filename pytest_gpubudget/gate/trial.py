@@ -7,7 +7,7 @@ from typing import NoReturn, Protocol
 from msgspec import structs
 
 from pytest_gpubudget.diagnose import memory as causes
-from pytest_gpubudget.gate.rules import batches, gpu_time, leak, memory, threads, work
+from pytest_gpubudget.gate.rules import batches, gpu_time, leak, memory, placement, threads, work
 from pytest_gpubudget.gate.rules.evidence import TimedRuns
 from pytest_gpubudget.model.baseline import (
     CompositionBaseline,
@@ -206,19 +206,20 @@ class Trial:
         checks = []
         if settings.work is not None and now is not None:
             checks.append(work.check(name, now, settings.work, then, self.against))
-        checks += filter(None, [self._compare_gpu_time(measurement, baseline.gpu_time)])
+        moved = placement.share_brought_over(now, then)
+        checks += filter(None, [self._compare_gpu_time(measurement, baseline.gpu_time, moved)])
         is_unlike = now and then and now.has_set_up and now.inherits != then.inherits
         judgement.add(*(map(_of_the_order, checks) if is_unlike else checks))
 
     def _compare_gpu_time(
-        self, measurement: Measurement, old: GpuTimeBaseline | None
+        self, measurement: Measurement, old: GpuTimeBaseline | None, moved: float
     ) -> Check | None:
         """A baseline that cannot tell fails no test, not even in a strict run."""
         floor, now = self.settings.gpu_slowdown, measurement.gpu_time
         if floor is None or now is None:
             return None
         if old is not None and old.model == now.model:
-            return gpu_time.check(measurement.name, now, floor, old, self.against)
+            return gpu_time.check(measurement.name, now, floor, old, self.against, moved)
         reason = "no_gpu_time_baseline" if old is None else "other_time_model"
         self.judgement.not_checked.append(Finding(reason))
         return None

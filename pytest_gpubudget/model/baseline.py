@@ -6,7 +6,15 @@ from msgspec import Meta, Struct
 
 from pytest_gpubudget.model.details import Category
 from pytest_gpubudget.model.gpu_time import Spread, When
-from pytest_gpubudget.model.measurement import COUNTERS, LINE_COUNTERS, Bytes, Count, Manner, Metric
+from pytest_gpubudget.model.measurement import (
+    COUNTERS,
+    LINE_COUNTERS,
+    Bytes,
+    Count,
+    HostCounter,
+    Manner,
+    Metric,
+)
 
 FileKind = Literal["memory", "time"]
 KINDS: tuple[FileKind, ...] = ("memory", "time")
@@ -109,6 +117,7 @@ class WorkBaseline(_Stored, frozen=True):
     inherits: bool = False
     #: By counter, where the steps differ: those in order, or the means of neighbours among them.
     each: dict[str, tuple[_Amount, ...]] = {}
+    on_host: dict[HostCounter, _Positive] = {}
 
     def __post_init__(self) -> None:
         for name in COUNTERS:

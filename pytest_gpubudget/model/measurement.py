@@ -27,10 +27,11 @@ Metric = Literal["allocated", "reserved", "process"]
 Seconds = Annotated[float, Meta(gt=0, lt=1e24)]
 Bytes = Annotated[int, Meta(gt=0)]
 COUNTERS = ("operators", "flops", "bytes", "syncs")
+HostCounter = Literal["operators", "flops", "bytes"]
 #: Counters that are kept with their lines. All but the last need a predicted GPU.
 LINE_COUNTERS = (
     *("gpu_syncs", "bus_bytes", "cache_flushes", "segments"),
-    *("plain_flops", "transposes", "graph_breaks"),
+    *("plain_flops", "host_flops", "transposes", "graph_breaks"),
 )
 #: The operators that only describe a tensor anew.
 VIEWS = frozenset(
@@ -302,6 +303,8 @@ class Work:
     inherits: bool = False
     #: By the names in COUNTERS: of the first step, if it is left out.
     first: dict[str, Annotated[int, Meta(ge=0)]] = field(default_factory=dict)
+    #: Beside a predicted GPU: what of a mean step the code has left on the host, without views.
+    on_host: dict[HostCounter, Annotated[float, Meta(gt=0)]] = field(default_factory=dict)
 
     @property
     def has_set_up(self) -> bool:

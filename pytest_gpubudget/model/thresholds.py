@@ -40,6 +40,8 @@ class Thresholds:
     #: Counters that move by little for no fault of the code have to grow by this as well.
     bus_bytes: int = 4096
     segments: float = 1.0
+    #: A CPU is about a hundred times slower, so FLOPs on the host count from this share of all.
+    host_flops: float = 0.01
     #: Reserved memory comes in segments of 20 MiB and more, so its unused part fails from this.
     fragmentation: Margin = Margin(share=0.25, size_bytes=64 * MIB)  # noqa: RUF009 (frozen)
     #: Fresh runs in a baseline, and those that have to be over a ceiling on time.

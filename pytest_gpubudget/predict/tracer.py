@@ -123,6 +123,10 @@ class Tracer(Tracker):
             return False
         return not fake.stands_in_for_compiled_code()  # Which would fuse what they do.
 
+    def can_wait_for(self, inputs: list[Use]) -> bool:
+        has_no_model = self.assumes_the_model and self.unmoved_model is None
+        return has_no_model or super().can_wait_for(inputs)
+
     def has(self, owner: object) -> bool:
         storage = self.ledger.storages.get(id(owner))
         return (storage is not None and storage.counted_bytes >= 0) or TAGS.has(owner)
@@ -251,7 +255,7 @@ class Tracer(Tracker):
             with self._lock:
                 on_device, is_given = self._place_inputs(operator, args, inputs)
         if operator.is_view:
-            return operator.kernel(*args, **kwargs), inputs, 0.0, None, None
+            return operator.kernel(*args, **kwargs), inputs, 0.0, None, None, False
         began = clock.now()
         result = operator.kernel(*args, **kwargs)
         seconds = clock.now() - began
@@ -292,13 +296,14 @@ class Tracer(Tracker):
             if operator.may_work_in_place and inputs and works_in_place(operator, inputs[0][0]):
                 new = self._leave_undecided(new, inputs)
             self._request((Requests.carry_out, plan, new, (phase, STREAM.number, STREAM.is_main)))
+        is_hosts = not (on_device and is_given)
         if price is None or not self.work.readers:
-            return result, outputs, seconds, known, None
+            return result, outputs, seconds, known, None, is_hosts
         if self._traffic.in_flight:
             self._traffic.need(inputs)
         if (launch := known.launch) is None or price is not self.launcher.by_shape:
             launch = price(Invocation(operator, args, kwargs, result, inputs, outputs, known))
-        return result, outputs, seconds, known, launch
+        return result, outputs, seconds, known, launch, is_hosts
 
     def _plan(
         self, operator: Operator, args: Any, kwargs: Any, results: Any, known: Known

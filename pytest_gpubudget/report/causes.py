@@ -21,6 +21,7 @@ COUNTERS = {
     "cache_flushes": "calls of empty_cache()",
     "segments": "segments freed and allocated again",
     "plain_flops": "FLOPs off the tensor cores",
+    "host_flops": "FLOPs on the host",
     "transposes": "layout transposes",
     "graph_breaks": "graph breaks",
     "recompiles": "recompiles",

@@ -198,6 +198,9 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "the card's work {busy_then:time} → {busy_now:time}{busy_change:change? ($)}",
     "same_gpu_time": "GPU time matches {other}, {figures}",
     "gpu_steps_differ": "GPU time has grown, but " + _BY_CHANCE + ": {figures}",
+    "gpu_took_over": "GPU time has grown by work that the host did in {other}, {figures}",
+    "gpu_regrouped": "Faster on the GPU than {other}, though its passes over memory take longer at "
+    "this size, {figures}",
     "gpu_faster": "Faster on the GPU than {other}, {figures}.{keep}",
     "gpu_slower": "Slower on the GPU than {other}, {figures}",
     "gpu_busier": "More work for the GPU than in {other}, though the host has less, {figures}",

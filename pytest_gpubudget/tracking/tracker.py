@@ -36,8 +36,8 @@ _JUST_TENSOR = (torch.Tensor,)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 #: An operator's result and its tensors, the seconds of its kernel, what is known of such calls,
-#: and what it has launched on a predicted GPU.
-Ran = tuple[Any, list[Use], float, Known | None, Any]
+#: what it has launched on a predicted GPU, and whether the code has left it beside that GPU.
+Ran = tuple[Any, list[Use], float, Known | None, Any, bool]
 
 
 class _Mode(TorchDispatchMode):
@@ -123,6 +123,10 @@ class Tracker(ABC):
         """Whether an operator on these kinds of tensor is followed through what they do for it."""
         return False
 
+    def can_wait_for(self, inputs: list[Use]) -> bool:
+        """Beside a GPU, reading a tensor of the host's is no sync."""
+        return any(storage.counted_bytes >= 0 for _, storage in inputs)
+
     @contextmanager
     def following(self) -> Iterator[None]:
         internals.skip_code(_dispatch.__code__)
@@ -178,7 +182,8 @@ class Tracker(ABC):
         inputs, phase = self.ledger.look_at(args), self.origins.phase()
         # If the operator has a node, that has been made by now. Its kernel may make others.
         number = get_sequence_nr() - 1
-        result, outputs, seconds, known, launch = self.run(operator, args, kwargs, inputs, phase)
+        ran = self.run(operator, args, kwargs, inputs, phase)
+        result, outputs, seconds, known, launch, is_hosts = ran
         site, category, phase, line = self.origins.see(
             operator.name, inputs, outputs, phase, number
         )
@@ -189,9 +194,13 @@ class Tracker(ABC):
             if known is None or (amounts := known.amounts) is None:
                 plain = None if self.ledger.has_seen_unusual else inputs + outputs
                 amounts = amounts_of(operator, args, result, plain)
+                if amounts[2] and not self.can_wait_for(inputs):
+                    amounts = *amounts[:2], 0
                 if known is not None:
                     known.amounts = amounts
             self.work.count(operator, line or (None if operator.syncs else site.line), amounts)
+            if is_hosts:
+                self.work.count_on_host(line or site.line, amounts)
         if counts and launch is not None:
             self.add_launch((launch, line or site.line, site.module, phase))
         backlog.operators += 1

@@ -17,6 +17,7 @@ from pytest_gpubudget.model.measurement import (
     LINE_COUNTERS,
     NO_LINE,
     Count,
+    HostCounter,
     LineCount,
     LineCounts,
     Work,
@@ -49,6 +50,7 @@ class WorkCounter:
         self.totals: Totals = defaultdict(lambda: [0] * len(COUNTERS))
         #: Those in LINE_COUNTERS and recompiles, by counter and line.
         self.by_line: Counter[tuple[str, Line | None]] = Counter()
+        self.on_host: Counter[HostCounter] = Counter()
         #: The measurements that still want steps counted.
         self.readers: list[StepCounts] = []
 
@@ -67,6 +69,14 @@ class WorkCounter:
             totals[1] += amounts[0]
             totals[2] += amounts[1]
             totals[3] += amounts[2]
+
+    def count_on_host(self, line: Line | None, amounts: Amounts) -> None:
+        """Of an operator that `count` has had."""
+        self.on_host["operators"] += 1
+        self.on_host["bytes"] += amounts[1]
+        if amounts[0]:
+            self.on_host["flops"] += amounts[0]
+            self.by_line["host_flops", line] += amounts[0]
 
 
 def amounts_of(operator: Operator, args: Any, result: Any, plain: list[Use] | None) -> Amounts:
@@ -118,12 +128,15 @@ class StepCounts:
         self._lines_before = counter.by_line.copy()
         #: What the steps have added to `by_line`, apart from the first if there are more.
         self._lines: Counter[tuple[str, Line | None]] = Counter()
+        #: The same two for `on_host`.
+        self._host_before, self._on_host = counter.on_host.copy(), Counter[HostCounter]()
         counter.readers.append(self)
 
     def begin_step(self) -> None:
         if len(self._steps) < MAX_STEPS:
             self._before, self._compiles = self._snapshot(), compiled.graphs()
             self._lines_before = self._counter.by_line.copy()
+            self._host_before = self._counter.on_host.copy()
 
     def end_step(self) -> None:
         if len(self._steps) >= MAX_STEPS:
@@ -132,9 +145,11 @@ class StepCounts:
         if len(self._steps) < 2:
             self._first = self._before
             self._lines.clear()
+            self._on_host.clear()
         step = {name: _since(self._before, self._last, name).total() for name in COUNTERS}
         added = self._counter.by_line - self._lines_before
         self._lines += added
+        self._on_host += self._counter.on_host - self._host_before
         for name in LINE_COUNTERS:
             step[name] = sum(amount for (counter, _), amount in added.items() if counter == name)
         self._steps.append(step | {"recompiles": max(0, compiled.graphs() - self._compiles)})
@@ -170,6 +185,7 @@ class StepCounts:
             first={name: self._steps[0][name] for name in COUNTERS if len(self._steps) > 1},
             recompiles=sum(step["recompiles"] for step in steps) if knows_recompiles else None,
             calls={name: round(times / len(steps), 1) for name, times in sorted(calls.items())},
+            on_host={name: total / len(steps) for name, total in sorted(self._on_host.items())},
             lines=lines,
             largest={
                 name: f"{operator}, {place(*line) if line else NO_LINE}"

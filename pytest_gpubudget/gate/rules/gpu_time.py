@@ -13,9 +13,14 @@ from pytest_gpubudget.model.thresholds import THRESHOLDS
 from pytest_gpubudget.model.units import Margin
 
 
-def check(name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: Against) -> Check:
-    """Of the steps; if those do not fail, of what precedes and follows them."""
-    found = _check_steps(name, now, floor, old, against)
+def check(
+    name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: Against, moved: float = 0
+) -> Check:
+    """Of the steps; if those do not fail, of what precedes and follows them.
+
+    `moved` is the share of growth that is work which the host used to do.
+    """
+    found = _check_steps(name, now, floor, old, against, moved)
     if found.verdict == "fail" or against.is_other_torch(old.torch):
         return found
     if not (slower := stages.slower(now, old.stages, floor)):
@@ -25,7 +30,7 @@ def check(name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: 
 
 
 def _check_steps(
-    name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: Against
+    name: str, now: GpuTime, floor: float, old: GpuTimeBaseline, against: Against, moved: float
 ) -> Check:
     """The card's work is judged beside the step, as a small model's step is bound by the host."""
     step, work = _changes(now, old, Margin(floor))
@@ -43,6 +48,11 @@ def _check_steps(
         if "improved" in verdicts:
             return result("improved", Finding("gpu_faster", figures=figures), causes.doubts(now))
         return result("pass", Finding("same_gpu_time", figures=figures))
+    if moved and all(each.now < each.then * (1 + floor + moved) for each in (step, work)):
+        return result("pass", Finding("gpu_took_over", figures=figures))
+    if step.verdict == "improved" and _has_grown_only_in_passes(now, old, floor):
+        regrouped = result("inconclusive", Finding("gpu_regrouped", figures=figures))
+        return replace(regrouped, is_noise=True)
     grown = "fail" if "fail" in verdicts else "inconclusive"
     is_idler = step.verdict == grown and step.now - step.then > 2 * (work.now - work.then)
     notes = tuple(causes.of(now, old, of_the_step=is_idler or work.verdict != grown))
@@ -54,6 +64,13 @@ def _check_steps(
         finding = Finding("other_torch", then=old.torch, now=against.torch, work=finding)
         return result("inconclusive", finding, notes=notes)
     return result("fail", finding, notes=(*notes, Finding("slowdown_fails", floor=floor)))
+
+
+def _has_grown_only_in_passes(now: GpuTime, old: GpuTimeBaseline, floor: float) -> bool:
+    """Fewer and larger small tensors get fewer threads. More traffic would show in the counters."""
+    others = [reason for reason in now.reasons if reason != "memory"]
+    then_s = sum(old.reasons.get(reason, (0, 0))[0] for reason in others) / 1e3
+    return sum(now.reasons[reason].busy_s for reason in others) - then_s < floor * old.busy_s.median
 
 
 def _changes(now: GpuTime, old: GpuTimeBaseline, margin: Margin) -> list[steps.Change]:

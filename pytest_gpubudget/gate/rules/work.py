@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from pytest_gpubudget.gate.rules import steps
+from pytest_gpubudget.gate.rules import placement, steps
 from pytest_gpubudget.model.baseline import LineCountsBaseline, WorkBaseline, count_of
 from pytest_gpubudget.model.checks import Against, Check, Finding, Verdict, verdict_of_change
 from pytest_gpubudget.model.measurement import (
@@ -51,7 +51,8 @@ def check(
 
 
 def _changes(work: Work, threshold: float, old: WorkBaseline) -> dict[str, steps.Change]:
-    least = {"bus_bytes": THRESHOLDS.bus_bytes}
+    least: dict[str, float] = {"bus_bytes": THRESHOLDS.bus_bytes}
+    least["host_flops"] = max(1, THRESHOLDS.host_flops * work.counts["flops"].median)
     least |= {"syncs": THRESHOLDS.assertions + 1} if work.has_set_up else {}
     changes = {
         name: steps.change(
@@ -65,7 +66,10 @@ def _changes(work: Work, threshold: float, old: WorkBaseline) -> dict[str, steps
     operators = changes["operators"]
     if operators.now > operators.then and _is_only_views(work, old, Margin(threshold)):
         del changes["operators"]
-    return changes
+    waits = changes.get("gpu_syncs")
+    if changes["syncs"].verdict == "fail" and waits and 0 < waits.now <= waits.then:
+        del changes["syncs"]  # One kind of wait has replaced another, as `.item()` a `.cpu()`.
+    return placement.without_moves(changes)
 
 
 def _with_verdict(verdict: Verdict, changes: Mapping[str, steps.Change]) -> dict[str, Finding]:
@@ -146,6 +150,7 @@ def baseline_of(work: Work, torch: str) -> WorkBaseline:
         recompiles=work.recompiles,
         is_second=work.is_second,
         inherits=work.inherits,
+        on_host={name: float(f"{amount:.4g}") for name, amount in work.on_host.items()},
         each={name: row for name, row in rows.items() if row},
         **counts,
     )
@@ -182,6 +187,7 @@ def update(
     is_same = old.torch == torch
     is_whole = old.by_line is not None or new.by_line is None
     is_whole = is_whole and (old.has_set_up, old.inherits) == (new.has_set_up, new.inherits)
+    is_whole = is_whole and old.on_host == new.on_host
     is_whole = is_whole and all(then.is_known for then, _ in pairs.values())
     return old if is_same and is_whole else new, result(
         Finding("work_kept", on=None if is_same else torch)

@@ -19,7 +19,7 @@ from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Known, Operator, by_name
 
 #: Goes up in each release whose rules predict another time for any code.
-VERSION = 5
+VERSION = 6
 #: Assumed, as no published step shows them. The host's time for each tensor in a list; from the
 #: card's last kernel until a waiting host goes on; and to free a segment and request it again.
 _LISTED_S, _WAKING_S, _SEGMENT_S = 0.5e-6, 10e-6, 200e-6
