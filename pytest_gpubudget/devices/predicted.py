@@ -13,6 +13,7 @@ from pytest_gpubudget.model.gpu_time import COMPILED
 from pytest_gpubudget.model.measurement import LineCount, Memory, Peaks, Prediction
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.device import bypass
+from pytest_gpubudget.predict.device.graphs.stand_ins import CAPTURE
 from pytest_gpubudget.predict.device.intercepting import redirected_by
 from pytest_gpubudget.predict.device.redirector import Redirector
 from pytest_gpubudget.predict.device.residence import TAGS, memory_of
@@ -73,6 +74,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
         self._hooks.enter_context(compiled.reporting_kernels(self.tracker.launcher.fused))
         self._hooks.enter_context(bypass.for_optimizers(while_predicting=True))
         super()._install()
+        self._hooks.callback(CAPTURE.close)
 
     @contextmanager
     def pause(self) -> Iterator[None]:

@@ -73,6 +73,9 @@ def of(now: GpuTime, old: GpuTimeBaseline | None, of_the_step: bool) -> Iterator
         grown["layers"].clear()  # They were renamed.
     has_left = old is not None and _has_left_the_tensor_cores(now, old)
     yield Finding("gpu_time_grew" if old else "gpu_time_goes", is_work=not of_the_step)
+    for manner in sorted({*now.launching} ^ {*old.launching}) if old else ():
+        states = ("off", "on") if manner in now.launching else ("on", "off")
+        yield Finding("setting", name=manner, old=states[0], new=states[1])
     least_s = _NEGLIGIBLE * max((s for part in _SHOWN for s in grown[part].values()), default=0)
     for part, shown in _SHOWN.items():
         for name, seconds in grown[part].most_common(shown):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from pytest_gpubudget.model.details import Category
-from pytest_gpubudget.model.gpu_time import Spread, When
+from pytest_gpubudget.model.gpu_time import Launching, Spread, When
 from pytest_gpubudget.model.measurement import (
     COUNTERS,
     LINE_COUNTERS,
@@ -71,6 +71,7 @@ class GpuTimeBaseline(_Stored, frozen=True):
     each_step_ms: tuple[_Amount, ...] = ()
     each_busy_ms: tuple[_Amount, ...] = ()
     stages: dict[When, StageBaseline] = {}
+    launching: tuple[Launching, ...] = ()
 
     def __post_init__(self) -> None:
         for ends in (self.step_ms, self.busy_ms):

@@ -1,7 +1,7 @@
 """A step's predicted time on a card, and what it is made of. Times are in seconds."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Final, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -24,6 +24,10 @@ When = Literal["before", "after"]
 Lane = Literal["host", "card", "link"]
 #: As they are named in `not_derived`.
 COMPILED = "torch.compile graphs"
+#: Other ways to launch kernels than one by one, without a wait.
+Launching = Literal["CUDA graphs", "CUDA_LAUNCH_BLOCKING"]
+GRAPHS: Final = "CUDA graphs"
+BLOCKING: Final = "CUDA_LAUNCH_BLOCKING"
 _Amount = Annotated[float, Meta(ge=0, lt=1e24)]
 
 
@@ -112,3 +116,4 @@ class GpuTime:
     each_busy_s: tuple[_Amount, ...] = ()
     #: Only of a test's body.
     stages: dict[When, Stage] = field(default_factory=dict)
+    launching: tuple[Launching, ...] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import weakref
 from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import dataclass
@@ -29,8 +30,12 @@ class _State(enum.Enum):
 _FREE, _USED, _UNMAPPED = _State
 
 
+class Owner:
+    """Of a CUDA graph's private pools, whose cache cannot be emptied while this is alive."""
+
+
 class _Pool:
-    """The blocks of one size class on one stream."""
+    """The blocks of one size class on one stream, and of one owner."""
 
     def __init__(self) -> None:
         #: (size, address, block) of each free block, in order.
@@ -79,7 +84,9 @@ class Allocator:
         #: The segments, or runs of pages, that were given back to the driver.
         self.released = 0
         self._marks: list[Watermark] = []
-        self._pools: dict[tuple[bool, int], _Pool] = defaultdict(_Pool)
+        #: Whose pools serve requests, while a CUDA graph is captured.
+        self.owner: weakref.ref[Owner] | None = None
+        self._pools: dict[tuple[bool, int, weakref.ref[Owner] | None], _Pool] = defaultdict(_Pool)
         self._waiting: list[Block] = []
         self._allocations = 0
         # Ties go to the lowest address, and the driver hands out falling ones. Later releases
@@ -98,7 +105,7 @@ class Allocator:
         self._allocations += 1
         tuning = self.tuning
         size = self._rounded(size)
-        pool = self._pools[size <= _SMALL, stream]
+        pool = self._pools[size <= _SMALL, stream, self.owner]
         block = self._take(self._cached(pool, size) or self._reserve(pool, size))
         if (rest := block.size - size) > 0:
             if size <= _SMALL or block.is_expandable or not tuning.is_native:
@@ -130,8 +137,8 @@ class Allocator:
 
     def empty_cache(self) -> None:
         self.synchronize()
-        for pool in self._pools.values():
-            for _, _, block in list(pool.free):
+        for (*_, owner), pool in self._pools.items():
+            for _, _, block in [] if owner and owner() else list(pool.free):
                 if block.is_expandable:
                     self._unmap(block)
                 elif block.is_whole_segment:
@@ -222,7 +229,9 @@ class Allocator:
         """Releases the older large segments, which torch does only under a memory fraction."""
         if not self.tuning.collect_from or self.tuning.share == 1:
             return
-        pools = [pool for (is_small, _), pool in self._pools.items() if not is_small]
+        pools = [
+            pool for (is_small, _, owner), pool in self._pools.items() if not (is_small or owner)
+        ]
         while self.reserved > self.tuning.collect_from * self.capacity:
             whole = [b for pool in pools for *_, b in pool.free if b.is_whole_segment]
             if not whole:

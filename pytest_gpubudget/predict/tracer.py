@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch.nn.parameter import Parameter, is_lazy
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.gpu_time import COMPILED
 from pytest_gpubudget.predict import calls, fake, kernels, tuning
+from pytest_gpubudget.predict.allocator import Owner
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.composites.recipes import Composites
-from pytest_gpubudget.predict.device.redirector import CALL
+from pytest_gpubudget.predict.device.redirector import CALL, Redirector
 from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.host import widening
@@ -25,6 +27,7 @@ from pytest_gpubudget.predict.requests import Request, Requests
 from pytest_gpubudget.predict.time.launcher import Launcher
 from pytest_gpubudget.predict.time.launches import Invocation, switch_of
 from pytest_gpubudget.system import clock
+from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.ledger import Line, Storage, Use
 from pytest_gpubudget.tracking.operators import (
@@ -101,6 +104,12 @@ class Tracer(Tracker):
         self.restarts = 0
         self._has_own_weights = False
         self._lock = self.backlog.lock
+
+    @staticmethod
+    def at_work() -> Tracer | None:
+        """None in a fixture, and in a step that is only timed."""
+        residence = Redirector.current and Redirector.current.residence
+        return residence if isinstance(residence, Tracer) else None
 
     def tune(self, settings: tuning.Tuning) -> None:
         self.backlog.catch_up()
@@ -232,6 +241,27 @@ class Tracer(Tracker):
             at = self.origins.phase(), STREAM.number, True
             self._request((Requests.decide, *undecided, undecided[1]() is None, at))
         self._request((Requests.free_all, self.ledger.take_freed()))
+
+    @contextmanager
+    def allocating_for(self, owner: Owner) -> Iterator[None]:
+        self.settle()
+        with patched(self.allocator, "owner", weakref.ref(owner)):
+            yield
+            self.settle()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """The operators inside are those of a CUDA graph, which has their memory already."""
+
+        def only_free(record: tuple[Any, ...]) -> None:
+            if record[0] is Requests.free_all:
+                request(record)
+
+        self.settle()
+        request = self._request
+        with patched(self, "_request", only_free), self.launcher.replaying():
+            yield
+            self._undecided = None
 
     def release_workspaces(self) -> None:
         self.backlog.catch_up()

@@ -47,18 +47,21 @@ def reporting_buffers(report: Callable[[torch.Tensor], None]) -> Iterator[None]:
 
 
 @contextmanager
-def reporting_kernels(report: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
-    """Reports the arguments of each kernel that Inductor has generated, which is no operator."""
+def reporting_kernels(report: Callable[[Any, tuple[Any, ...]], object]) -> Iterator[None]:
+    """Reports each kernel that Inductor has generated, which is no operator, with its arguments."""
+    done: set[ModuleType] = set()
 
-    def run(kernel: Callable[..., Any], *args: Any) -> Any:
-        report(args)
-        return kernel(*args)
+    def run(kernel: Any, wrapper: Callable[..., Any], *args: Any) -> Any:
+        report(kernel, args)
+        return wrapper(*args)
 
     def wrap_the_new() -> None:
-        for module in _generated():
-            for name, kernel in list(vars(module).items()):
-                if name.startswith("cpp_") and not isinstance(kernel, partial):
-                    wrapped.enter_context(added(module, name, partial(run, kernel)))
+        for module in set(_generated()) - done:
+            done.add(module)
+            for name, found in list(vars(module).items()):
+                if name.startswith("cpp_"):
+                    kernel = found.args[0] if isinstance(found, partial) else found
+                    wrapped.enter_context(added(module, name, partial(run, kernel, found)))
 
     @contextmanager
     def wrapping_afterwards() -> Iterator[None]:

@@ -78,6 +78,11 @@ _FORMULAS: dict[Any, Formula] = {
     aten.mkldnn_rnn_layer_backward: _recurrent(passes=2),
     aten.convolution_backward: _convolution_backward,
 }
+#: The prediction's stand-ins. Masks are left out, as for the other kinds of attention.
+_FLEX = {
+    "gpubudget.flex_attention": _fused_attention(0, 1, 1),
+    "gpubudget.flex_attention_backward": _fused_attention(0, 3, 2),
+}
 
 
 def formula_for(operator: Any) -> Formula | None:
@@ -86,6 +91,8 @@ def formula_for(operator: Any) -> Formula | None:
         return _FORMULAS[operator]
     if passes := {"gpubudget._rnn": 1, "gpubudget._rnn_backward": 2}.get(str(operator)):
         return _all_layers(passes)
+    if flex := _FLEX.get(str(operator).replace("._", ".")):  # A graph's has its tensors in a list.
+        return lambda args, result: flex(args[0] if type(args[0]) is list else args, result)
     if operator in flop_registry:
         return lambda args, result: int(flop_registry[operator](*args, out_val=result))
     return None

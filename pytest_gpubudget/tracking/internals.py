@@ -64,6 +64,7 @@ _NAMES = {
     "torch._inductor.compile_fx:": "_compile_fx_inner",
     "torch._inductor.graph": "SUPPORTED_MKLDNN_DEVICES",
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner": "bench",
+    "torch._inductor.utils": "clone_preserve_strides",
     "torch._ops": "HigherOrderOperator OpOverload",
     "torch._prims_common": "suggest_memory_format",
     "torch:": "_addmm_activation _GLOBAL_DEVICE_CONTEXT _pack_padded_sequence _pad_packed_sequence",

@@ -43,6 +43,8 @@ class Origins:
         #: For nodes whose operators record nothing: an `autograd.Function`, or compiled code.
         self._functions: dict[int, CallSite] = {}
         self._latest = CallSite()
+        #: Where an operator was captured, while a CUDA graph replays it.
+        self.fixed: CallSite | None = None
         #: The graph task and the number of the node whose backward ran last.
         self._served = (-1, 0)
         self._in_optimizer = self._in_closure = False
@@ -175,6 +177,8 @@ class Origins:
 
     def site_of(self, frame: FrameType | None, of_operator: bool = False) -> CallSite:
         """An operator's stack ends where backward began, as it does on a GPU's own thread."""
+        if self.fixed is not None:
+            return self.fixed
         modules: list[nn.Module] = []
         stack: tuple[Line, ...] = ()
         name = None

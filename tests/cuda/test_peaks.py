@@ -384,3 +384,35 @@ def test_a_cached_model_counts_whole_whichever_test_built_it(suite, gpu, check):
     """)
     first, second = (test.peak for test in check().tests.values())
     assert first == second > 16
+
+
+def test_cuda_graphs_have_the_predicted_peaks(suite, virtual_gpu):
+    virtual_gpu(capability=(9, 0), multiprocessors=132, kernel_us=0)
+    suite.write("""
+        pytestmark = pytest.mark.gpu_budget(gpu="H100", fake=True)
+        def build():
+            model = nn.Sequential(nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 10)).cuda()
+            return model, torch.ones(2048, 1024, device="cuda")
+        def test_whole():
+            model, x = build()
+            optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+            for scope in (torch.cuda.Stream(), torch.cuda.graph(graph := torch.cuda.CUDAGraph())):
+                optimizer.zero_grad()
+                with scope:
+                    model(x).sum().backward()
+                    optimizer.step()
+            torch.cuda.empty_cache()
+            kept = mib(60, "cuda")
+            graph.replay()
+        def test_callables():
+            model, x = build()
+            torch.cuda.make_graphed_callables(model, (x,))(x.clone()).sum().backward()
+    """)
+    tests = suite.check(fresh=True, CUDA_VISIBLE_DEVICES="").tests
+    assert len(tests) == 2
+    for name, test in tests.items():
+        assert memory(test)["source"] == "predicted"
+        ours = [memory(test)[f"peak_{kind}_bytes"] / 2**20 for kind in ("allocated", "reserved")]
+        # What `make_graphed_callables` can release depends on how soon the backward thread lets go.
+        count = 2 if name == "test_whole" else 1
+        assert ours[:count] == pytest.approx(alone(suite, name)[:count], abs=0.002)

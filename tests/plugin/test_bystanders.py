@@ -26,7 +26,7 @@ MIXED = f"""
     def test_asks(lock): assert not torch.cuda.is_available() and not torch.cuda.device_count()
     def test_uses_the_choice(): assert (mib(1, DEVICE) + 1).device.type == DEVICE
     def test_knows_the_choice(lock): assert DEVICE == "cpu"
-    def test_has_a_branch(): HAS_GPU and torch.cuda.CUDAGraph()
+    def test_has_a_branch(): HAS_GPU and torch.ones(1).to("cuda:1")
     def test_is_broken(): assert DEVICE == "tpu"
     def test_expects_no_gpu():
         with pytest.raises((AssertionError, RuntimeError)): mib(1).cuda()
@@ -151,12 +151,12 @@ def test_an_import_that_needs_a_real_gpu_takes_its_other_branch(predicting, file
 def test_a_measured_test_whose_branch_needs_a_real_gpu_is_skipped_and_counted(predicting):
     predicting.write("""
         pytestmark = pytest.mark.gpu_budget(mb=100)
-        def test_branch(): torch.cuda.is_available() and torch.cuda.CUDAGraph()
-        def test_always(): torch.cuda.CUDAGraph()
+        def test_branch(): torch.cuda.is_available() and torch.ones(1).to("cuda:1")
+        def test_always(): torch.ones(1).to("cuda:1")
     """)
     result = predicting.check()
     result.assert_outcomes(skipped=1, failed=1)
-    result.stdout.fnmatch_lines(["*skipped: A predicted GPU cannot stand in for a CUDA graph*"])
+    result.stdout.fnmatch_lines(["*skipped: A predicted GPU cannot stand in for a second GPU*"])
 
 
 def test_a_conftest_file_may_set_torch_up_before_importing_it(predicting):

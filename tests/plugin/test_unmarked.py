@@ -150,7 +150,7 @@ def test_each_test_ends_as_under_plain_pytest_also_on_two_workers(predicting):
 
         @pytest.mark.skipif(not torch.cuda.is_available(), reason="for a GPU")
         def test_needs_a_real_gpu():
-            torch.cuda.CUDAGraph()
+            torch.ones(1).to("cuda:1")
 
         @pytest.mark.parametrize("device", [DEVICE])
         def test_broken_anywhere(device):

@@ -388,3 +388,20 @@ def test_a_norm_is_derived_although_it_is_named_as_the_solvers_are(predicting):
     """)
     time = predicting.check().tests["test_it"].measurements[0]["gpu_time"]
     assert (list(time["kernels"]), time["not_derived"]) == (["aten::linalg_vector_norm"], [])
+
+
+def test_launch_blocking_that_is_left_on_fails_its_own_test_and_is_named(predicting, monkeypatch):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "0")
+    predicting.write("""
+        @pytest.mark.gpu_budget(rerun=False)
+        @pytest.mark.parametrize("debugs", [True, False])
+        def test_it(profiler, debugs):
+            if debugs and knob("CHANGED", 0):
+                os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+            x = torch.ones(8, device="cuda")
+            profiler(lambda: [x + n for n in range(20)] and None, steps=2)
+    """)
+    predicting.update()
+    tests = predicting.check("-p", "no:randomly", CHANGED=1).tests
+    assert [tests[f"test_it[{each}]"].outcome for each in (True, False)] == ["failed", "passed"]
+    assert "CUDA_LAUNCH_BLOCKING: off → on" in tests["test_it[True]"].by_kind["gpu_time"]["message"]

@@ -56,7 +56,8 @@ def _check_steps(
     grown = "fail" if "fail" in verdicts else "inconclusive"
     is_idler = step.verdict == grown and step.now - step.then > 2 * (work.now - work.then)
     notes = tuple(causes.of(now, old, of_the_step=is_idler or work.verdict != grown))
-    if grown == "inconclusive":
+    # Other batches do not change how kernels are launched.
+    if grown == "inconclusive" and now.launching == old.launching:
         unsure = result("inconclusive", Finding("gpu_steps_differ", figures=figures), notes)
         return replace(unsure, is_noise=True)
     finding = Finding("gpu_slower" if step.now >= step.then else "gpu_busier", figures=figures)
@@ -113,6 +114,7 @@ def baseline_of(now: GpuTime, torch: str) -> GpuTimeBaseline:
         each_step_ms=each_step_ms,
         each_busy_ms=each_busy_ms,
         stages=stages.baseline_of(now),
+        launching=now.launching,
     )
 
 

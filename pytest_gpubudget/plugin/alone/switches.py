@@ -15,7 +15,10 @@ from pytest_gpubudget.tracking import internals
 State = dict[str, Any]
 _TF32 = "tf32|matmul_precision|fp32_precision"
 #: Lightning and transformers set the first for deterministic algorithms.
-VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+VARIABLES = (
+    *("CUBLAS_WORKSPACE_CONFIG", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+    "CUDA_LAUNCH_BLOCKING",
+)
 _VALIDATION, _DEVICE = "validation of distributions", "default device"
 
 

@@ -1,6 +1,6 @@
 """Having torch.compile trace the operators that it would on CUDA, where the CPU's differ."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,10 +8,14 @@ from typing import Any
 import torch
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict.composites import attention, autocast, higher_order, provenance
+from pytest_gpubudget.predict.composites import (
+    attention,
+    autocast,
+    generated,
+    higher_order,
+    provenance,
+)
 from pytest_gpubudget.predict.composites.recipes import RECIPES, Recipe
-from pytest_gpubudget.predict.device.redirector import Redirector
-from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
 from pytest_gpubudget.tracking import compiled, internals
 from pytest_gpubudget.tracking.operators import by_name, find, overriding, tensors_in
 
@@ -58,28 +62,14 @@ def _cached_apart(tag: object) -> Any:
 
 def _lower(inductor: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     higher_order.fuse_flex_attention(module)
-    with _cached_apart(provenance.digest(module)):
+    # For a CPU, that setting would only keep buffers for longer.
+    with (
+        _cached_apart(provenance.digest(module)),
+        internals.config.patch({"triton.cudagraphs": False}),
+    ):
         provenance.note(graph := inductor(module, *args, **kwargs))
-    if getattr(graph, "current_callable", None):
-        graph.current_callable = partial(_run, graph.current_callable)
+    generated.adapt(graph, kwargs.get("static_input_idxs", ()))
     return graph
-
-
-def _run(generated: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-    """Where no operator is followed, nothing else tells that the results are on the card."""
-    redirector = Redirector.current
-    if not (redirector and redirector.residence is TAGS and redirector.has(*tensors_in(inputs))):
-        return generated(inputs)
-    # The graph frees its inputs as it goes, and hands some on for the backward pass.
-    hosts = [each for each in _memory(inputs) if not TAGS.has(each[0])]
-    results = generated(inputs)
-    TAGS.put(each for each in _memory(results) if each not in hosts)
-    return results
-
-
-def _memory(values: Iterable[Any]) -> list[Owned]:
-    with internals.DisableTorchFunction():
-        return [owned for tensor in tensors_in(values) for owned in memory_of(tensor)]
 
 
 def _trace(card: Card, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:

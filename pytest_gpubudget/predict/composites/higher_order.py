@@ -4,6 +4,7 @@ Inductor has no flex attention that trains on the CPU. So in its graphs each cal
 operator of ours, which works out the values by torch's plain mathematics, out of sight.
 """
 
+import inspect
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -83,15 +84,20 @@ def _replace(module: fx.GraphModule, node: fx.Node, name: str) -> None:
     module.recompile()
 
 
-def _call(tensors: list[torch.Tensor], sizes: list[int], key: str) -> Any:
+def arguments(tensors: list[torch.Tensor], sizes: list[int], key: str) -> dict[str, Any]:
+    """Those of the stand-in, by the names that torch's own operator has for them."""
     func, args = _CALLS[key]
     given: list[Any] = [*tensors, *sizes[::-1]]
     args = fx.node.map_aggregate(args, lambda arg: given[arg] if type(arg) is _Slot else arg)
+    return dict(zip(inspect.signature(func.__call__).parameters, args, strict=False))
+
+
+def _call(tensors: list[torch.Tensor], sizes: list[int], key: str) -> Any:
     with ExitStack() as stack:  # It uses vmap, which a dispatch mode has turned off.
         for name in ("DynamicLayerFrontMode", "Batched", "DynamicLayerBackMode"):
             turned_off = getattr(DispatchKey, f"FuncTorch{name}")
             stack.enter_context(internals.SetExcludeDispatchKeyGuard(turned_off, False))
-        return func(*args)
+        return _CALLS[key][0](*arguments(tensors, sizes, key).values())
 
 
 @cache

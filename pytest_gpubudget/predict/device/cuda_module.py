@@ -61,7 +61,7 @@ class _Stream:
         self.device, self.device_index, self.priority = Redirector.cuda, Redirector.cuda.index, 0
 
     def is_capturing(self) -> bool:
-        return False
+        return torch.cuda.is_current_stream_capturing()
 
     def __enter__(self) -> _Stream:
         self._outer.append(STREAM.number)
@@ -214,7 +214,6 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "get_rng_state": torch.get_rng_state,
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "initial_seed": torch.initial_seed,
-        "is_current_stream_capturing": lambda: False,
         "max_memory_allocated": lambda: _peaks().allocated,
         "max_memory_reserved": lambda: _peaks().reserved,
         **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),

@@ -4,10 +4,10 @@ import multiprocessing.spawn
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -21,8 +21,9 @@ from pytest_gpubudget.predict.device import (
     presence,
     triton_kernels,
 )
+from pytest_gpubudget.predict.device.graphs import stand_ins as cuda_graphs
 from pytest_gpubudget.predict.device.intercepting import redirected_by
-from pytest_gpubudget.predict.device.redirector import Redirector, cannot_stand_in, default_device
+from pytest_gpubudget.predict.device.redirector import Redirector, default_device
 from pytest_gpubudget.predict.device.residence import TAGS
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import after_import, roles
@@ -41,22 +42,13 @@ _NEEDS_A_GPU = re.compile(
 )
 
 
-def _refusing(what: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise cannot_stand_in(what)
-
-    return refuse
-
-
 def _on_the_cpu(device: Any) -> Any:
     return "cpu" if str(device).startswith("cuda") else device
 
 
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield from cuda_module.replacements()
-    for name in ("graph", "make_graphed_callables"):
-        yield torch.cuda, name, _refusing("a CUDA graph")
-    yield torch.cuda.CUDAGraph, "__new__", _refusing("a CUDA graph")
+    yield from cuda_graphs.replacements()
     # Beside a real GPU, it would scatter to that.
     yield *internals.place("get_available_device_type"), type(None)
     yield from _mixed_precision()

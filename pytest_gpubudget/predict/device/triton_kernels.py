@@ -13,6 +13,7 @@ import torch
 
 from pytest_gpubudget.model.errors import CannotPredict
 from pytest_gpubudget.predict.device.distributed import changing
+from pytest_gpubudget.predict.device.graphs.tape import Tape
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system.patching import added, patched
@@ -38,6 +39,8 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
 
 def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     tensors = tensors_in((*args, *kwargs.values()))
+    if Tape.current is not None and not warmup:
+        Tape.current.add(partial(_launch, kernel, grid=grid, warmup=False), args, kwargs)
     if (tracer := Tracer.current) is not None and not warmup:
         tracer.doubt(name := f"the Triton kernel {kernel.fn.__name__}")
         tracer.launcher.doubt(name)

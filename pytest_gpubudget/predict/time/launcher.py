@@ -1,18 +1,25 @@
 """Turns what a test does on the predicted device into launches, for the timeline and counters."""
 
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from pytest_gpubudget.model.cards import Card
+from pytest_gpubudget.model.gpu_time import BLOCKING, GRAPHS, Launching
+from pytest_gpubudget.predict.composites import higher_order
 from pytest_gpubudget.predict.device import pinning
+from pytest_gpubudget.predict.time import flex
 from pytest_gpubudget.predict.time.accounts import Placed
 from pytest_gpubudget.predict.time.kernel import Kernel, touched
 from pytest_gpubudget.predict.time.launches import Invocation, Launch, Launches
 from pytest_gpubudget.predict.time.timeline import GpuSteps
 from pytest_gpubudget.predict.time.traffic import Traffic
+from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Operator, are_ordinary, tensors_in
@@ -41,6 +48,8 @@ class Launcher:
         self.by_shape = self.launches.of_operator
         #: The convolutions for which cuDNN has searched.
         self._searched: set[tuple[Kernel, ...]] = set()
+        self._pass_over = lru_cache(1024)(self.launches.of_one_pass)
+        self._is_replaying = False
         self._readers: list[GpuSteps] = []
         self._work, self._origins, self._backlog = tracker.work, tracker.origins, tracker.backlog
         self._ledger, self._tracker = tracker.ledger, tracker
@@ -66,6 +75,8 @@ class Launcher:
             return self._sending_numbers
         if operator.name in ("convolution", "convolution_backward"):
             return self._convolving
+        if operator.name.startswith("_flex_attention"):
+            return self._attending
         return self._indexing if operator.name in _INDEXING else self.by_shape
 
     def _copy(self, seen: Invocation) -> Launch | None:
@@ -103,6 +114,12 @@ class Launcher:
             if is_cudnns and all(reader.has_a_step for reader in self._readers):
                 self._happened(self.launches.of_search(launch))
         return launch
+
+    def _attending(self, seen: Invocation) -> Launch:
+        """Calls of equal shapes may have other masks."""
+        given = higher_order.arguments(*seen.args)
+        given["share"] = flex.share_of(given["block_mask"])
+        return self.launches.priced(seen, given)
 
     def _indexing(self, seen: Invocation) -> Launch:
         """A mask on the host is counted there, and its indices follow without a wait."""
@@ -145,11 +162,20 @@ class Launcher:
         if size_bytes:
             self._happened(self.launches.of_transfer(label, size_bytes))
 
-    def fused(self, args: Sequence[Any]) -> None:
+    def fused(self, kernel: object, args: Sequence[Any]) -> None:
         """A kernel that Inductor has generated, as one pass over its tensors."""
-        with internals.DisableTorchFunction():
-            kernel = Kernel("stream", touched(*tensors_in(args)))
-        self._happened(self.launches.of_kernels(_FUSED, [kernel]))
+        if self._work.readers:
+            with internals.DisableTorchFunction():
+                self._happened(self._pass_over(_FUSED, touched(*tensors_in(args))))
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """The kernels inside are those of a CUDA graph, which the host launches as one."""
+        self._happened(self.launches.of_a_graph)
+        self._backlog.catch_up()
+        with patched(self, "_is_replaying", True):
+            yield
+            self._backlog.catch_up()
 
     def wait(self, label: str) -> None:
         self._happened(self.launches.of_wait(label))
@@ -170,6 +196,9 @@ class Launcher:
                 self.add((launch, line, site.module, phase))
 
     def _account(self, placed: list[Placed]) -> None:
+        if self._is_replaying or os.environ.get(BLOCKING) == "1":
+            manner: Launching = GRAPHS if self._is_replaying else BLOCKING
+            placed = [(each[0].launched(manner), *each[1:]) for each in placed]
         for reader in self._readers:
             reader.add(placed)
         by_line = self._work.by_line

@@ -1,5 +1,6 @@
 """What one call costs the host and the card, from its operator and its shapes."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.model.gpu_time import Reason
+from pytest_gpubudget.model.gpu_time import BLOCKING, GRAPHS, Launching, Reason
 from pytest_gpubudget.predict.kernels.checked import CHECKED
 from pytest_gpubudget.predict.kernels.cudnn import allows_tf32
 from pytest_gpubudget.predict.time import convolutions, passes, products, roofline, solvers  # noqa: F401
@@ -64,6 +65,7 @@ class Launch:
     __slots__ = (
         *("busy_s", "counts", "host_reason", "host_s", "kernels", "label", "largest", "link_s"),
         *("flops", "is_prefetched", "link_reason", "not_derived", "reasons", "waits"),
+        *("manner", "_others"),
     )
 
     def __init__(self, label: str, host_s: float, reasons: dict[Reason, float]) -> None:
@@ -86,6 +88,25 @@ class Launch:
         self.not_derived: str | None = None
         #: The elements of its largest tensor, the length of that one's rows, and their width.
         self.largest = (0, 0, 0)
+        self.manner: Launching | None = None
+        self._others: dict[Launching, Launch] = {}
+
+    def launched(self, manner: Launching) -> "Launch":
+        """The same work, where a CUDA graph launches it, or where the host waits for each."""
+        if self.waits or self.link_s or not (self.busy_s or manner == GRAPHS):
+            return self
+        if manner not in self._others:
+            other = self._others[manner] = copy.copy(self)
+            other.manner, other._others = manner, {}
+            if manner == BLOCKING:
+                other.waits, other.host_reason, other.host_s = (
+                    True,
+                    "syncs",
+                    self.host_s + _WAKING_S,
+                )
+            else:
+                other.host_s = 0.0
+        return self._others[manner]
 
     def waiting(self) -> "Launch":
         self.waits, self.host_reason = True, "syncs"
@@ -101,24 +122,27 @@ class Launches:
         self.card, self.constants = card, constants
         host_us = card.speeds.launch_us if card.speeds else None
         self.launch_s = (host_us or constants.launch_us) / 1e6
+        self.of_a_graph = Launch("CUDA graph", self.launch_s, {})
 
     def seconds(self, kernel: Kernel) -> float:
         speeds = self.card.speeds
         return roofline.seconds(kernel, self.card, speeds, self.constants) if speeds else 0.0
 
     def of_operator(self, seen: Invocation) -> Launch:
-        operator, known = seen.operator, seen.known
-        launch: Launch | None = known.launch
-        if launch is None:
-            is_cudnns = operator.name in _CUDNN and internals.get_cudnn_enabled()
-            inputs, outputs = ([use[0] for use in uses] for uses in (seen.inputs, seen.outputs))
-            has_tf32 = allows_tf32("conv" if is_cudnns else "matmul")
-            call = Call(seen.given, inputs, outputs, self.card, has_tf32)
-            launch = known.launch = self.of_call(operator, call)
-            if operator.flops is not None:
-                launch.flops = operator.flops(seen.args, seen.result)
-                if "tensor_cores" not in launch.reasons:
-                    launch.counts["plain_flops"] = launch.flops
+        launch: Launch = seen.known.launch or self.priced(seen, seen.given)
+        seen.known.launch = launch
+        return launch
+
+    def priced(self, seen: Invocation, given: dict[str, Any]) -> Launch:
+        operator = seen.operator
+        is_cudnns = operator.name in _CUDNN and internals.get_cudnn_enabled()
+        inputs, outputs = ([use[0] for use in uses] for uses in (seen.inputs, seen.outputs))
+        has_tf32 = allows_tf32("conv" if is_cudnns else "matmul")
+        launch = self.of_call(operator, Call(given, inputs, outputs, self.card, has_tf32))
+        if operator.flops is not None:
+            launch.flops = operator.flops(seen.args, seen.result)
+            if "tensor_cores" not in launch.reasons:
+                launch.counts["plain_flops"] = launch.flops
         return launch
 
     def of_call(self, operator: Operator, call: Call) -> Launch:
@@ -149,6 +173,9 @@ class Launches:
         launch.kernels = kernels
         return launch
 
+    def of_one_pass(self, label: str, size_bytes: int) -> Launch:
+        return self.of_kernels(label, [Kernel("stream", size_bytes)])
+
     def of_unusual(self, seen: Invocation) -> Launch:
         """Their shapes do not tell what is computed, so it is one pass over their storages."""
         operator = seen.operator
@@ -156,8 +183,7 @@ class Launches:
         sparse_bytes = sum(each.size_bytes for tensor, each in seen.inputs if tensor.is_sparse)
         if sparse_bytes and operator.name.endswith("_"):  # It updates only the rows that it names.
             sizes = [min(size, sparse_bytes) for size in sizes]
-        kernel = Kernel("stream", sum(sizes))
-        launch = self.of_kernels(operator.label or operator.name, [kernel])
+        launch = self.of_one_pass(operator.label or operator.name, sum(sizes))
         launch.not_derived = _UNUSUAL
         return launch
 

@@ -96,7 +96,7 @@ ATTENTION = {
 }
 
 
-def _attention(backend: str, call: Call) -> Iterator[Kernel]:
+def fused_attention(backend: str, call: Call, share: float = 1) -> Iterator[Kernel]:
     """Forward has two products. Backward has five, as it works out the scores again."""
     query, key, is_backward = call.given["query"], call.given["key"], "out" in call.given
     precision = precision_of(query.dtype, call)
@@ -104,7 +104,7 @@ def _attention(backend: str, call: Call) -> Iterator[Kernel]:
     queries = math.prod(query.shape[:-2]) * round_up(query.shape[-2], side)
     keys = round_up(key.shape[-2], side)
     # Under a causal mask, blocks over the diagonal are skipped.
-    scores = queries * ((keys + side) // 2 if call.given["is_causal"] else keys)
+    scores = share * queries * ((keys + side) // 2 if call.given["is_causal"] else keys)
     flops = (
         2
         * (5 if is_backward else 2)
@@ -126,7 +126,7 @@ def _attention(backend: str, call: Call) -> Iterator[Kernel]:
 
 
 for _name, _backend in ATTENTION.items():
-    rule(_name)(partial(_attention, _backend))
+    rule(_name)(partial(fused_attention, _backend))
 
 
 @rule("_rnn", "_rnn_backward")

@@ -7,7 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
-from pytest_gpubudget.model.gpu_time import COMPILED, GpuTime, Reason, Spread, Stage, Stretch, When
+from pytest_gpubudget.model.gpu_time import (
+    COMPILED,
+    GpuTime,
+    Launching,
+    Reason,
+    Spread,
+    Stage,
+    Stretch,
+    When,
+)
 from pytest_gpubudget.predict.time import drawing, stages
 from pytest_gpubudget.predict.time.accounts import Placed, Totals, line_cost, rounded, spent
 from pytest_gpubudget.predict.time.gains import Gains
@@ -46,6 +55,7 @@ class GpuSteps:
         self._kernels: Totals[str] = Totals()
         self._gains = Gains(self._launches)
         self._not_derived: set[str] = set()
+        self._launching: set[Launching] = set()
         self._linked_s = 0.0
 
     def _rewind(self) -> None:
@@ -171,6 +181,7 @@ class GpuSteps:
                 self._layers.add(_BLOCK.sub("*", layer), busy_s, idle_s)
             self._gains.add(launch, phase, calls)
             self._not_derived.update(filter(None, [launch.not_derived]))
+            self._launching.update(filter(None, [launch.manner]))
         self._accounts.clear()
 
     def time(self) -> GpuTime | None:
@@ -211,6 +222,7 @@ class GpuSteps:
             gains=self._gains.of_a_step(count, *map(statistics.fmean, rows[1:])),
             timeline=self._drawn,
             stages=outside,
+            launching=tuple(sorted(self._launching)),
             link_s=rounded(self._linked_s / count),
             each_step_s=rows[0] if step_s.low < step_s.high else (),
             each_busy_s=rows[1] if busy_s.low < busy_s.high else (),

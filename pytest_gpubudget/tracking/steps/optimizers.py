@@ -17,6 +17,7 @@ from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.steps.updates import Loops
 
 Hook = Callable[[Optimizer], None]
+_HOOKS: list[tuple[Hook, Hook]] = []
 
 
 @contextmanager
@@ -28,11 +29,20 @@ def around_each_step(before: Hook, after: Hook) -> Iterator[None]:
             (register_optimizer_step_post_hook, after),
         )
     ]
+    _HOOKS.append((before, after))
     try:
         yield
     finally:
+        _HOOKS.remove((before, after))
         for handle in handles:
             handle.remove()
+
+
+def tell_again(optimizer: Callable[[], Optimizer | None], is_after: bool) -> None:
+    """Of a step that a CUDA graph replays, for which torch calls no hook."""
+    if (own := optimizer()) is not None:
+        for hooks in _HOOKS[:]:
+            hooks[is_after](own)
 
 
 class _Pace:

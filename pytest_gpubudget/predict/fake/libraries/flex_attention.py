@@ -16,6 +16,7 @@ from torch import Tensor
 from pytest_gpubudget.predict.fake.compiling import stands_in_for_compiled_code
 from pytest_gpubudget.predict.fake.reading.readers import name
 from pytest_gpubudget.predict.fake.storages import Storages
+from pytest_gpubudget.predict.time.flex import share_of
 from pytest_gpubudget.system.patching import added, patched
 from pytest_gpubudget.tracking import internals
 
@@ -75,9 +76,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, *rest: An
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, score: Any, _: Any) -> Any:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, score: Any, rest: Any) -> Any:
         _define_operators()
-        result, statistics, highest = torch.ops.gpubudget.flex_attention(query, key, value)
+        ctx.share = share = share_of(rest[1])
+        result, statistics, highest = torch.ops.gpubudget.flex_attention(query, key, value, share)
         ctx.save_for_backward(query, key, value, result, statistics)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(highest)
@@ -85,7 +87,8 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, above: Tensor | None, *_: Any) -> Any:
-        *gradients, delta = torch.ops.gpubudget.flex_attention_backward(*ctx.saved_tensors, above)
+        backward = torch.ops.gpubudget.flex_attention_backward
+        *gradients, delta = backward(*ctx.saved_tensors, above, ctx.share)
         return *gradients, delta[0, 0, 0] if ctx.needs_input_grad[3] else None, None
 
 
@@ -122,17 +125,17 @@ def _define_operators() -> torch.library.Library:
     """They have shapes and no kernel, so their results have no data."""
     library = torch.library.Library("gpubudget", "FRAGMENT")
     parts = "Tensor query, Tensor key, Tensor value"
-    library.define(f"flex_attention({parts}) -> (Tensor, Tensor, Tensor)")
+    library.define(f"flex_attention({parts}, float share) -> (Tensor, Tensor, Tensor)")
     library.define(
-        f"flex_attention_backward({parts}, Tensor out, Tensor logsumexp, Tensor? grad_out)"
-        " -> (Tensor, Tensor, Tensor, Tensor)"
+        f"flex_attention_backward({parts}, Tensor out, Tensor logsumexp, Tensor? grad_out,"
+        " float share) -> (Tensor, Tensor, Tensor, Tensor)"
     )
     library.impl("flex_attention", _shapes, "Meta")
     library.impl("flex_attention_backward", _shapes_of_gradients, "Meta")
     return library
 
 
-def _shapes(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _shapes(query: Tensor, key: Tensor, value: Tensor, _: float) -> tuple[Tensor, Tensor, Tensor]:
     """The result is laid out as the query is."""
     order = [*sorted(range(3), key=query.stride, reverse=True), 3]
     size = (*query.shape[:3], value.shape[3])

@@ -1,0 +1,57 @@
+"""Running what Inductor has generated for the CPU as the card would run its own."""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any
+
+from pytest_gpubudget.predict.allocator import Owner
+from pytest_gpubudget.predict.device.redirector import Redirector
+from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
+from pytest_gpubudget.predict.tracer import Tracer
+from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.operators import tensors_in
+
+#: All such graphs share one.
+_POOL = Owner()
+_Generated = Callable[[list[Any]], Any]
+
+
+def adapt(graph: Any, static: Collection[int]) -> None:
+    """`static` has the positions of the inputs whose addresses stay, such as weights."""
+    if not getattr(graph, "current_callable", None):
+        return
+    graph.current_callable = partial(_placing_results, graph.current_callable)
+    # As with mode="reduce-overhead". torch gives up on a graph that changes its other inputs.
+    if internals.config.triton.cudagraphs and set(graph.mutated_input_idxs) <= set(static):
+        graph.current_callable = partial(_as_a_cuda_graph, graph.current_callable, set(static))
+
+
+def _placing_results(generated: _Generated, inputs: list[Any]) -> Any:
+    """Where no operator is followed, nothing else tells that the results are on the card."""
+    redirector = Redirector.current
+    if not (redirector and redirector.residence is TAGS and redirector.has(*tensors_in(inputs))):
+        return generated(inputs)
+    # The graph frees its inputs as it goes, and hands some on for the backward pass.
+    hosts = [each for each in _memory(inputs) if not TAGS.has(each[0])]
+    results = generated(inputs)
+    TAGS.put(each for each in _memory(results) if each not in hosts)
+    return results
+
+
+def _as_a_cuda_graph(generated: _Generated, static: set[int], inputs: list[Any]) -> Any:
+    """Its memory is as when torch records the graph, which it does with workspaces of its own."""
+    if (tracer := Tracer.at_work()) is None or not tracer.would_run_there(tensors_in(inputs)):
+        return generated(inputs)
+    tracer.release_workspaces()
+    with tracer.allocating_for(_POOL), tracer.launcher.replaying():
+        for n in range(len(inputs)):
+            if n not in static and tracer.would_run_there(tensors_in(inputs[n : n + 1])):
+                inputs[n] = internals.find("clone_preserve_strides")(inputs[n])
+        results = generated(inputs)
+    tracer.release_workspaces()
+    return results
+
+
+def _memory(values: Iterable[Any]) -> list[Owned]:
+    with internals.DisableTorchFunction():
+        return [owned for tensor in tensors_in(values) for owned in memory_of(tensor)]

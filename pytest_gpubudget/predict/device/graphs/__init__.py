@@ -1,0 +1,1 @@
+"""CUDA graphs on the predicted device."""
