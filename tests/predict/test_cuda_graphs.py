@@ -174,7 +174,7 @@ def test_replays_draw_anew_and_run_cudas_kernels_and_a_wait_cannot_be_captured(p
         def test_cudas_own_kernels(mixed):
             x, graph, results, step = mixed
             x.normal_(), graph.replay()
-            torch.testing.assert_close(results, step())
+            torch.testing.assert_close(results, step(), atol=0.05, rtol=0.02)  # In float16.
 
         def test_waits():
             x = torch.ones(4, device="cuda")
