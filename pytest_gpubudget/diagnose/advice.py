@@ -232,7 +232,9 @@ def _on_time(measurement: Measurement) -> Iterator[Item]:
         yield Item("sync", text, saving_s=shares["synchronisation"] * run.step_s)
     busy = measurement.gpu.utilization_percent if measurement.gpu else None
     if shares["data"] >= _SLOW_DATA and shares["forward"]:
-        text = f"load data in more workers: it takes {shares['data']:.0%} of a step"
+        text = (
+            f"load data in more workers, if that is the {shares['data']:.0%} before the model runs"
+        )
         yield Item("workers", text, saving_s=shares["data"] * run.step_s)
     elif busy is not None and busy < _IDLE_PERCENT and measurement.total_s >= 1:
         # NVML averages over up to a second, so it says nothing about a shorter measurement.

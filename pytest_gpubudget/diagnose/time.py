@@ -103,4 +103,5 @@ def _causes(now: Profile, old: ProfileBaseline | None) -> Iterator[Finding]:
     for source, ms in grown(lines, old.lines):
         at = next(each for each in now.lines if each.source == source)
         waits = (at.waiting_s or 0) >= _IDLE * at.seconds
-        yield cause(part="line", line=at.line, source=source, seconds=ms / 1e3, waits=waits)
+        facts = {"source": source, "waits": waits, "between": at.between}
+        yield cause(part="line", line=at.line, seconds=ms / 1e3, **facts)

@@ -88,16 +88,16 @@ def _check_predicted_ceiling(judgement: Judgement, ceiling_s: float) -> None:
 
 def _weigh(trial: Trial) -> None:
     checks = trial.judgement.checks
-    better = {m.name: m for m in trial.judgement.measurements if outweighed.has_improved(m, checks)}
+    by_name = {each.name: each for each in trial.judgement.measurements}
     for index, check in enumerate(checks):
         if check.verdict == "fail" and check.kind == "time":
             chance = trial.chance.get(check.measurement or "", 0.0)
             check = checks[index] = batches.time(check, chance, trial.settings.slowdown or 0)
-        if check.verdict != "fail" or (own := better.get(check.measurement or "")) is None:
+        if check.verdict != "fail" or (own := by_name.get(check.measurement or "")) is None:
             continue
         if check.finding.reason == "more_work":
-            checks[index] = outweighed.work(check)
-        elif check.kind == "time":
+            checks[index] = outweighed.work(check, own, checks)
+        elif check.kind == "time" and outweighed.has_improved(own, checks):
             now, old = trial.instrumented([own])[0].profile, trial.old_profile(own.name)
             checks[index] = outweighed.cpu_time(check, now, old)
 

@@ -119,6 +119,9 @@ class LineTime:
     seconds: float
     #: Of `seconds`, asleep or blocked. None where the run could not tell.
     waiting_s: float | None
+    #: Most of it passed between the operators of these lines, where the run could not look.
+    #: An end is None at the edge of a step, and in backward.
+    between: tuple[str | None, str | None] | None = None
 
 
 @dataclass(frozen=True)

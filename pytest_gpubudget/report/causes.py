@@ -66,6 +66,11 @@ def tensors(size: float, tensors: Tensors, has_others: bool, is_growth: bool, li
 
 
 def time_in(part: str, seconds: float, is_growth: bool, name: str = "", **at: Any) -> str:
+    if ends := at.get("between"):
+        sides = [
+            f"{side} {line}" for side, line in zip(("after", "before"), ends, strict=True) if line
+        ]
+        name = f"{' and '.join(sides)}, where no operator runs"
     name = name or f"{at['line']}  {shortened(at['source'])}{'  (only waits)' * at['waits']}"
     return f"  {part:<9}{'+' * is_growth + format_duration(seconds):>10}  {name}"
 

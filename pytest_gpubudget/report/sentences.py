@@ -127,6 +127,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "other_order": "{grown}. The order of the tests could explain that, as this one's only step "
     "uses what others leave behind: give it a second step",
     "work_outweighed": "More work in a step, but in less time: {counters:clauses}",
+    "work_for_waits": "More work in a step, but with fewer waits for the GPU: {counters:clauses}",
     "other_torch": "As the baseline is from torch {then} and this is {now}, this is only reported. "
     "{work}",
     "calls": lambda name, old, new, line: f"  {name} {old:g} → {new:g} a step, {line or NO_LINE}",

@@ -28,11 +28,14 @@ _KEPT = 30
 #: The time before an operator of these phases is theirs, and not that of the phase before.
 _OUTSIDE = ("data", "optimizer")
 _SAMPLE_EVERY_S = 0.0005
+#: A gap that is longer is more than the call of the next operator.
+_PAUSE_S = 0.001
 #: What goes on between operators.
 _PYTHON, _WAITING = "(Python)", "(waiting)"
 
 #: Phase, module, line and operator.
 _Account = tuple[Phase, str | None, Line | None, str | None]
+_Around = tuple[Line | None, Line | None]
 #: Between two operators: its start, its seconds, those spent waiting, and where it was seen.
 Gap = tuple[float, float, float, Sequence[CallSite]]
 #: An operator after its gap, with its seconds, its site, what it made, and the running phase.
@@ -77,6 +80,8 @@ class Timeline:
 
     def _add_operators(self, timed: list[Timed]) -> None:
         for gap, operator, seconds, site, category, running in timed:
+            if gap[1] > _PAUSE_S:
+                self._add_pause(gap, site.line, None if running == "backward" else site.line)
             before, self._site = self._phase, site
             if running != "forward":
                 phase: Phase = "backward" if running == "backward" else "optimizer"
@@ -103,9 +108,17 @@ class Timeline:
         gap = self.gap()
         self._backlog.catch_up()
         if self.readers and gap:
+            if gap[1] > _PAUSE_S:
+                self._add_pause(gap, self._site.line, None)
             for reader in self.readers:
                 self._add_gap(reader, gap, self._phase, self._phase)
             self.resume()
+
+    def _add_pause(self, gap: Gap, charged: Line | None, following: Line | None) -> None:
+        """An operator of backward has a line of the forward pass, which would mislead here."""
+        preceding = None if self._phase == "backward" else self._site.line
+        for reader in () if self.is_sampling else self.readers:
+            reader.pauses[charged][preceding, following] += gap[1]
 
     def _add_gap(self, reader: StepTimes, gap: Gap, own: Phase, following: Phase) -> None:
         since, seconds, waiting_s, sites = gap
@@ -146,6 +159,10 @@ class StepTimes:
         self.step: dict[_Account, float] = defaultdict(float)
         #: In the current step: when each phase began.
         self.phases: list[tuple[Phase, float]] = []
+        #: By the line that they go to: long gaps, by the lines of the operators around them.
+        self.pauses: dict[Line | None, dict[_Around, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
         self._timeline = timeline
         self._steps = 0
         self._totals: Counter[_Account] = Counter()
@@ -158,6 +175,8 @@ class StepTimes:
         if self._steps < MAX_STEPS and self not in self._timeline.readers:
             self._timeline.close_gap()  # Of an enclosing measurement.
             self._timeline.readers.append(self)
+            if self._steps == 1:
+                self.pauses.clear()
             self._timeline.restart()
 
     def end_step(self) -> None:
@@ -206,7 +225,11 @@ class StepTimes:
             operators_s=dict(Counter(operators).most_common(_KEPT)),
             lines=tuple(
                 LineTime(
-                    frames.place(*at), frames.source(*at), s, waits[at] if knows_waits else None
+                    frames.place(*at),
+                    frames.source(*at),
+                    s,
+                    waits[at] if knows_waits else None,
+                    _between(self.pauses[at], s * steps),
                 )
                 for at, s in Counter(lines).most_common(_KEPT)
             ),
@@ -218,6 +241,13 @@ class StepTimes:
             ),
             settings=self._settings,
         )
+
+
+def _between(pauses: dict[_Around, float], total_s: float) -> tuple[str | None, str | None] | None:
+    for (before, after), seconds in pauses.items():
+        if 2 * seconds > total_s and before != after:
+            return before and frames.place(*before), after and frames.place(*after)
+    return None
 
 
 def _settings() -> dict[str, str]:

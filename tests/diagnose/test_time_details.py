@@ -211,3 +211,24 @@ def test_a_failure_fits_in_forty_lines_and_keeps_each_headline(lengths):
     messages = ["\n".join(f"{n}.{line}" for line in range(size)) for n, size in enumerate(lengths)]
     lines = causes.fitted(messages).splitlines()
     assert len(lines) <= 40 and all(f"{n}.0" in lines for n in range(len(lengths)))
+
+
+def test_with_the_marker_alone_a_pause_is_placed_between_two_lines(suite):
+    suite.use_virtual_clock()
+    suite.write("""
+        @pytest.mark.gpu_budget
+        def test_it(spend):
+            model = nn.Linear(8, 8)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(8):
+                loss = model(torch.ones(8)).sum()
+                loss.backward()
+                spend(knob("EARLY_MS", 1))
+                optimizer.step()
+                spend(knob("MS", 10))
+    """)
+    suite.update()
+    message = suite.check(MS=100).tests["test_it"].by_kind["time"]["message"]
+    assert "after test_it.py:20 and before test_it.py:17, where no operator runs" in message
+    message = suite.check(EARLY_MS=100).tests["test_it"].by_kind["time"]["message"]
+    assert " ms  before test_it.py:20, where no operator runs" in message

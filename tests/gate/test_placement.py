@@ -113,3 +113,22 @@ def test_joining_projections_passes_unless_their_products_slow_down(predicting):
     predicting.update(ROWS=8192)
     test = predicting.check(PARTS=1, ROWS=8192, PRECISION="highest").tests["test_it"]
     assert "though the host has less" in test.by_kind["gpu_time"]["message"]
+
+
+@pytest.mark.parametrize(("waits", "verdict"), [(0, "pass"), (1, "fail")])
+def test_a_few_more_operators_may_spare_a_wait(predicting, waits, verdict):
+    predicting.write("""
+        def test_it(profiler):
+            model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12))).cuda().eval()
+            x = torch.ones(4, 8, device="cuda")
+            @torch.no_grad()
+            def step():
+                y = model(x)
+                if knob("WAITS", 1):
+                    y = torch.tensor(y.cpu().numpy(), device="cuda")
+                if knob("MORE", 0):
+                    y = (y - y.mean()).view(-1).view(2, -1).view(-1).t().t().t().clamp(-1, 1)
+            profiler(step, steps=2)
+    """)
+    predicting.update()
+    assert predicting.check(MORE=1, WAITS=waits).tests["test_it"].verdicts["work"] == verdict

@@ -20,21 +20,33 @@ _PROXIES = {"operators", "flops", "bytes", "plain_flops", "transposes"}
 
 def has_improved(measurement: Measurement, checks: Sequence[Check]) -> bool:
     """By the predicted time, if that is compared and has left nothing out; else by the measured."""
-    own = {each.kind: each for each in checks if each.measurement == measurement.name}
-    time = measurement.gpu_time
-    is_whole = time is not None and set(time.not_derived) <= {COMPILED}  # Their kernels count.
-    if is_whole and (predicted := own.get("gpu_time")):
+    if predicted := _predicted(measurement, checks):
         # The mean will do: a short last batch may gain nothing, or lose.
         is_shorter = predicted.verdict == "pass" and (predicted.change or 0) <= -THRESHOLDS.slowdown
         return is_shorter or predicted.verdict == "improved"
-    return "time" in own and own["time"].verdict == "improved"
+    own = (each for each in checks if each.measurement == measurement.name)
+    return any((each.kind, each.verdict) == ("time", "improved") for each in own)
 
 
-def work(check: Check) -> Check:
-    counters = check.finding.facts["counters"]
+def _predicted(measurement: Measurement, checks: Sequence[Check]) -> Check | None:
+    time = measurement.gpu_time
+    if time is None or set(time.not_derived) - {COMPILED}:  # The kernels of those count.
+        return None
+    own = (each for each in checks if each.measurement == measurement.name)
+    return next((each for each in own if each.kind == "gpu_time"), None)
+
+
+def work(check: Check, measurement: Measurement, checks: Sequence[Check]) -> Check:
+    """A wait costs a small model little, so to spare one it is enough not to be slower."""
+    counters, predicted = check.finding.facts["counters"], _predicted(measurement, checks)
+    if has_improved(measurement, checks):
+        finding = Finding("work_outweighed", counters=counters)
+    elif check.finding.facts["waits_less"] and predicted and predicted.verdict == "pass":
+        finding = Finding("work_for_waits", counters=counters)
+    else:
+        return check
     if not all(map(_is_priced, counters)):
         return check
-    finding = Finding("work_outweighed", counters=counters)
     return replace(check, verdict="pass", finding=finding, notes=())
 
 

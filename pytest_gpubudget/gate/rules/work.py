@@ -34,7 +34,8 @@ def check(
         return result("no-baseline", Finding("no_counters"))
     changes = _changes(work, threshold, old)
     if grown := _with_verdict("fail", changes) | _recompiles(work, threshold, old):
-        finding = Finding("more_work", counters=list(grown.values()))
+        waits_less = "gpu_syncs" in _with_verdict("improved", changes)
+        finding = Finding("more_work", counters=list(grown.values()), waits_less=waits_less)
         causes = (
             *_lines(work, old, grown),
             *(_causes(work, old, grown) if grown.keys() & set(COUNTERS) else ()),
