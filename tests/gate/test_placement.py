@@ -119,16 +119,16 @@ def test_joining_projections_passes_unless_their_products_slow_down(predicting):
 def test_a_few_more_operators_may_spare_a_wait(predicting, waits, verdict):
     predicting.write("""
         def test_it(profiler):
-            model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12))).cuda().eval()
-            x = torch.ones(4, 8, device="cuda")
+            model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(24))).cuda().eval()
+            x = torch.ones(512, 512, device="cuda")
             @torch.no_grad()
             def step():
-                y = model(x)
+                y = model(x)[0, :8]
                 if knob("WAITS", 1):
                     y = torch.tensor(y.cpu().numpy(), device="cuda")
-                if knob("MORE", 0):
-                    y = (y - y.mean()).view(-1).view(2, -1).view(-1).t().t().t().clamp(-1, 1)
+                for _ in range(int(knob("MORE", 0))):
+                    y = y.sin()
             profiler(step, steps=2)
     """)
     predicting.update()
-    assert predicting.check(MORE=1, WAITS=waits).tests["test_it"].verdicts["work"] == verdict
+    assert predicting.check(MORE=12, WAITS=waits).tests["test_it"].verdicts["work"] == verdict
