@@ -386,7 +386,7 @@ def test_a_cached_model_counts_whole_whichever_test_built_it(suite, gpu, check):
     assert first == second > 16
 
 
-def test_cuda_graphs_have_the_predicted_peaks(suite, virtual_gpu):
+def test_cuda_graphs_and_pools_have_the_predicted_peaks_and_statistics(suite, virtual_gpu):
     virtual_gpu(capability=(9, 0), multiprocessors=132, kernel_us=0)
     suite.write("""
         pytestmark = pytest.mark.gpu_budget(gpu="H100", fake=True)
@@ -401,9 +401,13 @@ def test_cuda_graphs_have_the_predicted_peaks(suite, virtual_gpu):
                 with scope:
                     model(x).sum().backward()
                     optimizer.step()
+            with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+                mib(30, "cuda")
             torch.cuda.empty_cache()
             kept = mib(60, "cuda")
             graph.replay()
+            with open("keys.txt", "a") as file:
+                print(*torch.cuda.memory_stats(), file=file)
         def test_callables():
             model, x = build()
             torch.cuda.make_graphed_callables(model, (x,))(x.clone()).sum().backward()
@@ -416,3 +420,5 @@ def test_cuda_graphs_have_the_predicted_peaks(suite, virtual_gpu):
         # What `make_graphed_callables` can release depends on how soon the backward thread lets go.
         count = 2 if name == "test_whole" else 1
         assert ours[:count] == pytest.approx(alone(suite, name)[:count], abs=0.002)
+    predicted, real = (suite.path / "keys.txt").read_text().splitlines()
+    assert predicted == real

@@ -78,6 +78,17 @@ IDIOMS = [
     "e = torch.cuda.Event(enable_timing=True); e.record(); assert e.elapsed_time(e) == 0",
     "assert 'A100' in torch.cuda.get_device_name() and torch.cuda.is_bf16_supported()",
     "with torch.cuda.device(0), torch.cuda.nvtx.range('x'), torch.random.fork_rng(): pass",
+    "g = torch.Generator('cuda'); assert torch.rand(2, device=g.device, generator=g).is_cuda",
+    "import copy; assert copy.deepcopy(torch.Generator('cuda')).device.type == 'cuda'",
+    "torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start('x')); torch.cuda.utilization()",
+    "with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx(): pass",
+    "torch.cuda.check_error(torch.cuda.cudart().cudaProfilerStart())",
+    "m = torch.cuda.memory; m._record_memory_history(); m._dump_snapshot('memory.pickle')",
+    "x = mib(2, 'cuda'); s = torch.cuda.memory_stats_as_nested_dict(); "
+    "assert s['requested_bytes']['all']['current'] >= 2**21 and 'segment' in s",
+    "torch.cuda.Stream(priority=torch.cuda.Stream.priority_range()[1])",
+    "torch.backends.cuda.cufft_plan_cache.clear()",
+    "assert isinstance(torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph)",
     "assert torch.ones(2).type(torch.cuda.FloatTensor).is_cuda",
     "assert torch.cuda.FloatTensor([1, 2]).is_cuda and torch.cuda.LongTensor(3).shape == (3,)",
     "m = nn.Linear(2, 2).cuda(); m(m.weight).sum().backward(); "

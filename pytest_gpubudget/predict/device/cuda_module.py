@@ -8,7 +8,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,10 +15,8 @@ import torch
 
 from pytest_gpubudget.model import cards
 from pytest_gpubudget.model.cards import Card
-from pytest_gpubudget.predict import tuning
-from pytest_gpubudget.predict.allocator import Allocator, Watermark
 from pytest_gpubudget.predict.composites import attention
-from pytest_gpubudget.predict.device import presence
+from pytest_gpubudget.predict.device import cuda_memory, cuda_tools, presence
 from pytest_gpubudget.predict.device.redirector import Redirector, check_card
 from pytest_gpubudget.predict.tracer import STREAM, Tracer
 from pytest_gpubudget.tracking import frames, internals
@@ -60,6 +57,10 @@ class _Stream:
         self._outer: list[int] = []
         self.device, self.device_index, self.priority = Redirector.cuda, Redirector.cuda.index, 0
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
@@ -96,44 +97,10 @@ def _use(device: object) -> None:
     check_card(None if device == -1 else device)
 
 
-def _allocator() -> Allocator:
-    """Outside a measured test nothing is followed, and the device looks empty."""
-    if (tracer := Tracer.current) is None:
-        return Allocator(tuning.Tuning())
-    tracer.settle()
-    return tracer.allocator
-
-
-def _peaks() -> Watermark:
-    _allocator()
-    return Tracer.current.requests.users_mark if Tracer.current else Watermark()
-
-
 def _synchronize(*_: object, **__: object) -> None:
-    _allocator().synchronize()
+    cuda_memory.allocator().synchronize()
     if Tracer.current is not None:
         Tracer.current.launcher.wait("synchronize")
-
-
-def _empty_cache() -> None:
-    if Tracer.current is not None:
-        Tracer.current.empty_cache()
-
-
-def _tune(change: Callable[[tuning.Tuning], tuning.Tuning]) -> None:
-    if Tracer.current is not None:
-        Tracer.current.tune(change(Tracer.current.allocator.tuning))
-
-
-def _statistics() -> dict[str, int]:
-    now, peaks = _allocator(), _peaks()
-    figures = {"num_alloc_retries": now.retries, "num_ooms": 0}
-    for name, current, peak in (
-        *((name, now.allocated, peaks.allocated) for name in ("allocated", "active")),
-        ("reserved", now.reserved, peaks.reserved),
-    ):
-        figures |= {f"{name}_bytes.all.current": current, f"{name}_bytes.all.peak": peak}
-    return figures
 
 
 def _record_stream(tensor: torch.Tensor, stream: _Stream) -> None:
@@ -190,44 +157,28 @@ def _functions() -> dict[str, Callable[..., Any]]:
         names = ["default", "warn", "error"]
         sync_debug_mode[0] = names.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
 
-    def free_and_total() -> tuple[int, int]:
-        total = _card().memory_bytes
-        return max(0, total - _card().context_bytes - _allocator().reserved), total
-
     readings: dict[str, Callable[[], object]] = {
         **dict.fromkeys(("init", "ipc_collect", "set_rng_state", "set_rng_state_all"), type(None)),
-        "reset_accumulated_memory_stats": type(None),
         "get_sync_debug_mode": lambda: sync_debug_mode[0],
-        "get_allocator_backend": lambda: (
-            "native" if _allocator().tuning.is_native else "cudaMallocAsync"
-        ),
-        **dict.fromkeys(
-            ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
-            lambda: _allocator().reset(_peaks()),
-        ),
         "current_device": lambda: Redirector.cuda.index,
         "current_stream": lambda: _Stream(stream_id=STREAM.number),
         "default_stream": lambda: _Stream(stream_id=0),
-        "empty_cache": _empty_cache,
         "get_device_capability": lambda: _card().capability,
         "get_device_name": lambda: _properties(_card()).name,
         "get_rng_state": torch.get_rng_state,
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "initial_seed": torch.initial_seed,
-        "max_memory_allocated": lambda: _peaks().allocated,
-        "max_memory_reserved": lambda: _peaks().reserved,
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
-        "get_per_process_memory_fraction": lambda: _allocator().tuning.share,
-        "memory_allocated": lambda: _allocator().allocated,
-        "memory_reserved": lambda: _allocator().reserved,
-        "memory_stats": _statistics,
-        "memory_summary": lambda: f"Predicted for {_card().name}: {_statistics()}",
         "synchronize": _synchronize,
+        **cuda_memory.readings(_card),
     }
-    return {name: _whatever_it_is_given(read) for name, read in readings.items()} | {
+    return {
+        **{name: _whatever_it_is_given(read) for name, read in readings.items()},
+        **cuda_memory.FUNCTIONS,
         "Event": _Event,
+        "ExternalStream": lambda stream_ptr, device=None: _Stream(stream_id=stream_ptr),
         "Stream": _Stream,
         "device": _Device,
+        "device_index": _Device,
         "set_device": _use,
         "is_bf16_supported": lambda including_emulation=True: (
             including_emulation or _card().capability >= (8, 0)
@@ -236,10 +187,6 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "stream": lambda stream: stream or nullcontext(),
         "set_stream": lambda stream: setattr(STREAM, "number", stream.stream_id),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
-        "set_per_process_memory_fraction": lambda fraction, device=None: _tune(
-            lambda old: replace(old, share=fraction)
-        ),
-        "_set_allocator_settings": lambda text: _tune(lambda _: tuning.parse(text)),
     }
 
 
@@ -288,7 +235,6 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
     for backend in ("flash", "efficient", "cudnn"):
         if hasattr(torch.backends.cuda, name := f"can_use_{backend}_attention"):
             yield torch.backends.cuda, name, _can_use(backend, getattr(torch.backends.cuda, name))
-    for name in ("range_push", "range_pop", "mark"):
-        yield cuda.nvtx, name, lambda *_: 0
+    yield from cuda_tools.replacements()
     yield *internals.place("cuda_clearCublasWorkspaces"), _release_workspaces
     yield torch.Tensor, "record_stream", _record_stream

@@ -57,6 +57,10 @@ class _Graph:
 
     register_generator_state = enable_debug_mode = instantiate
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.cuda.CUDAGraph
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
