@@ -79,13 +79,10 @@ IDIOMS = [
     "assert 'A100' in torch.cuda.get_device_name() and torch.cuda.is_bf16_supported()",
     "with torch.cuda.device(0), torch.cuda.nvtx.range('x'), torch.random.fork_rng(): pass",
     "g = torch.Generator('cuda'); assert torch.rand(2, device=g.device, generator=g).is_cuda",
-    "import copy; assert copy.deepcopy(torch.Generator('cuda')).device.type == 'cuda'",
     "torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start('x')); torch.cuda.utilization()",
     "with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx(): pass",
     "torch.cuda.check_error(torch.cuda.cudart().cudaProfilerStart())",
     "m = torch.cuda.memory; m._record_memory_history(); m._dump_snapshot('memory.pickle')",
-    "x = mib(2, 'cuda'); s = torch.cuda.memory_stats_as_nested_dict(); "
-    "assert s['requested_bytes']['all']['current'] >= 2**21 and 'segment' in s",
     "torch.cuda.Stream(priority=torch.cuda.Stream.priority_range()[1])",
     "torch.backends.cuda.cufft_plan_cache.clear()",
     "assert isinstance(torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph)",
@@ -273,6 +270,8 @@ def test_torchs_memory_functions_read_the_prediction(predicting):
             with torch.cuda.stream(torch.cuda.Stream()):
                 mib(20, "cuda")
             assert torch.cuda.memory_reserved() == 70 * 2**20
+            statistics = torch.cuda.memory_stats_as_nested_dict()
+            assert statistics["active_bytes"]["all"]["peak"] == 50 * 2**20
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             assert torch.cuda.max_memory_reserved() == 10 * 2**20

@@ -18,7 +18,7 @@ _BY_POOL = (
     *("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"),
 )
 _KINDS = ("current", "peak", "allocated", "freed")
-#: All of torch's keys, so that code which logs one runs. Those that the model lacks read zero.
+#: torch's usual keys, so that code which logs one runs. Those that the model lacks read zero.
 _STATISTICS = (
     *map(".".join, product(_BY_POOL, ("all", "small_pool", "large_pool"), _KINDS)),
     *map(".".join, product(("oversize_allocations", "oversize_segments"), _KINDS)),

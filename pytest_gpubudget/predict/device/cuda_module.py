@@ -171,9 +171,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "synchronize": _synchronize,
         **cuda_memory.readings(_card),
     }
-    return {
-        **{name: _whatever_it_is_given(read) for name, read in readings.items()},
-        **cuda_memory.FUNCTIONS,
+    others: dict[str, Any] = {
         "Event": _Event,
         "ExternalStream": lambda stream_ptr, device=None: _Stream(stream_id=stream_ptr),
         "Stream": _Stream,
@@ -188,6 +186,8 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "set_stream": lambda stream: setattr(STREAM, "number", stream.stream_id),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }
+    functions = {name: _whatever_it_is_given(read) for name, read in readings.items()}
+    return functions | others | cuda_memory.FUNCTIONS
 
 
 def _whatever_it_is_given(read: Callable[[], object]) -> Callable[..., object]:
