@@ -28,7 +28,8 @@ COMPILER = "torch._dynamo"
 #: By the module or object that has them.
 _NAMES = {
     "torch._C": """DisableTorchFunction DispatchKey DispatchKeySet _DisableAutocast
-        _DisableTorchDispatch _ExcludeDispatchKeyGuard _SetExcludeDispatchKeyGuard
+        _DisableTorchDispatch _EnableTorchFunction _ExcludeDispatchKeyGuard
+        _SetExcludeDispatchKeyGuard
         _are_functorch_transforms_active _current_autograd_node _current_graph_task_id
         _disabled_torch_function_impl _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
         _get_cudnn_allow_tf32 _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_enabled
@@ -65,6 +66,7 @@ _NAMES = {
     "torch._inductor.graph": "SUPPORTED_MKLDNN_DEVICES",
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner": "bench",
     "torch._inductor.utils": "clone_preserve_strides",
+    "torch._library.custom_ops": "CustomOpDef",
     "torch._ops": "HigherOrderOperator OpOverload",
     "torch._prims_common": "suggest_memory_format",
     "torch:": "_addmm_activation _GLOBAL_DEVICE_CONTEXT _pack_padded_sequence _pad_packed_sequence",

@@ -1,10 +1,13 @@
 """Putting torch's modes on and off without disturbing those of the user."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import TorchDispatchMode
 
@@ -46,6 +49,18 @@ def function_mode(kind: type[TorchFunctionMode]) -> Iterator[None]:
         for mode in [internals.pop_torch_function_stack() for _ in function_modes()][::-1]:
             if mode is not own:
                 internals.push_on_torch_function_stack(mode)
+
+
+def constructing_subclasses() -> AbstractContextManager[None]:
+    """Under a dispatch mode, torch's constructor fails for a subclass, as for `CausalBias`."""
+    construct = Tensor.__new__
+
+    def construct_plainly(kind: type[Tensor], *args: Any, **kwargs: Any) -> Any:
+        if kind is Tensor or not internals.len_torch_dispatch_stack():
+            return construct(kind, *args, **kwargs)
+        return construct(Tensor, *args, **kwargs).as_subclass(kind)
+
+    return added(Tensor, "__new__", staticmethod(construct_plainly))
 
 
 def function_modes() -> list[TorchFunctionMode]:

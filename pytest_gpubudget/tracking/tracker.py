@@ -21,7 +21,7 @@ from pytest_gpubudget.tracking.internals import (
     set_eval_frame,
 )
 from pytest_gpubudget.tracking.ledger import Ledger, Line, Use
-from pytest_gpubudget.tracking.modes import pushed
+from pytest_gpubudget.tracking.modes import constructing_subclasses, pushed
 from pytest_gpubudget.tracking.operators import PLAIN, Known, Operator, are_ordinary
 from pytest_gpubudget.tracking.origins import Origins
 from pytest_gpubudget.tracking.steps import updates
@@ -134,6 +134,7 @@ class Tracker(ABC):
             self.origins.watching(),
             compiled.reporting_calls(self._see_compiled),
             self.ledger.garbage.watching(),
+            constructing_subclasses(),
             patched(_Mode, "tracker", self),
             in_new_threads(lambda: pushed(_Mode())),  # type: ignore[no-untyped-call]
             self._mode,

@@ -174,3 +174,17 @@ def test_flex_attention_trains_with_data_and_compiled_keeps_no_scores(predicting
     scores_mib = 2 * 512 * 512 * 4 / 2**20
     compiled, eager = (result.tests[f"test_it[{kind}]"].peaks[1] for kind in ("compiled", "eager"))
     assert compiled < scores_mib < eager / 4
+
+
+def test_a_compiled_optimizers_state_is_on_the_card(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget
+        def test_it():
+            weight = nn.Parameter(torch.ones(2**20, device="cuda"))
+            weight.grad = torch.ones_like(weight)
+            optimizer = torch.optim.Adam([weight])
+            torch.compile(optimizer.step)()
+            assert optimizer.state[weight]["exp_avg"].is_cuda
+    """)
+    test = predicting.check().tests["test_it"]
+    assert (test.outcome, test.peak) == ("passed", pytest.approx(4 * 4, abs=0.01))

@@ -85,6 +85,15 @@ IDIOMS = [
     "m = torch.cuda.memory; m._record_memory_history(); m._dump_snapshot('memory.pickle')",
     "torch.cuda.Stream(priority=torch.cuda.Stream.priority_range()[1])",
     "torch.backends.cuda.cufft_plan_cache.clear()",
+    "assert torch.fx.symbolic_trace(nn.Linear(2, 2).cuda())(torch.ones(1, 2).cuda()).is_cuda",
+    "torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save('traced.pt'); "
+    "assert torch.jit.load('traced.pt', map_location='cuda').weight.is_cuda",
+    "assert [isinstance(torch.ones(1, device=d), torch.cuda.FloatTensor) for d in (0, 'cpu')] "
+    "== [True, False]",
+    "kind = type('Mine', (torch.Tensor,), {}); y = kind(torch.ones(2).cuda()) + kind([1.0, 2])[0]; "
+    "assert (type(y), y.is_cuda, y.tolist()) == (kind, True, [2, 2])",
+    "from torch.nn.attention.bias import causal_lower_right; x = torch.ones(1, 2, 8, 8).cuda(); "
+    "nn.functional.scaled_dot_product_attention(x[:, :, 4:], x, x, causal_lower_right(4, 8))",
     "assert isinstance(torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph)",
     "assert torch.ones(2).type(torch.cuda.FloatTensor).is_cuda",
     "assert torch.cuda.FloatTensor([1, 2]).is_cuda and torch.cuda.LongTensor(3).shape == (3,)",
@@ -353,3 +362,30 @@ def test_fresh_runs_are_redirected_too(predicting):
         "gpu_time": "pass",
         "time": "fail",
     }
+
+
+def test_an_operator_in_python_finds_its_tensors_on_the_card(predicting):
+    predicting.write("""
+        @torch.library.custom_op("placed::for_cuda", mutates_args=(), device_types="cuda")
+        def for_cuda(x: torch.Tensor) -> torch.Tensor:
+            assert x.is_cuda and torch.empty_like(x).is_cuda
+            return x + torch.ones(1, device=x.device)
+
+        @torch.library.custom_op("placed::anywhere", mutates_args=())
+        def anywhere(x: torch.Tensor) -> torch.Tensor:
+            return x + x.is_cuda
+
+        @anywhere.register_kernel("cuda")
+        def _(x):
+            raise RuntimeError("It would call an extension")
+
+        @pytest.mark.gpu_budget(rerun=False)
+        def test_it(profiler):
+            x = torch.zeros(2**18, device="cuda")
+            def step():
+                assert (y := anywhere(for_cuda(x))).is_cuda and y[0] == 2
+                assert anywhere(torch.zeros(1)) == 0
+            profiler(step, steps=22)
+    """)
+    test = predicting.check().tests["test_it"]
+    assert (test.outcome, test.peak) == ("passed", pytest.approx(3, abs=0.01))

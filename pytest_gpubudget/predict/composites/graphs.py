@@ -43,6 +43,7 @@ def _tracing(card: Card) -> Iterator[None]:
     with (
         overriding("AutogradCPU", kernels),
         autocast.as_on_cuda(),
+        generated.placing_optimizer_state(),
         internals.replaced("compile_fx_inner", lower),
         # The key of that cache is made before attention's back end is chosen.
         internals.replaced("should_use_local_autograd_cache", lambda: False),

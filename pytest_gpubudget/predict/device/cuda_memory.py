@@ -1,7 +1,7 @@
 """Stand-ins for `torch.cuda.memory`, which answer from the model of the allocator."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -59,8 +59,10 @@ def _tune(change: Callable[[tuning.Tuning], tuning.Tuning]) -> None:
         Tracer.current.tune(change(Tracer.current.allocator.tuning))
 
 
-def _using(pool: Owner, device: object = None) -> AbstractContextManager[None]:
-    return Tracer.current.allocating_for(pool) if Tracer.current else nullcontext()
+@contextmanager  # torch.compile takes it for one.
+def _using(pool: Owner, device: object = None) -> Iterator[None]:
+    with Tracer.current.allocating_for(pool) if Tracer.current else nullcontext():
+        yield
 
 
 def _known_statistics() -> dict[str, int]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
 from pytest_gpubudget.predict.device.redirector import Redirector, Where, check_card, meaning
@@ -39,6 +40,10 @@ class _Mode(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return _in_a_graph(func, args, kwargs)
         if (redirector := Redirector.current) is None or func in _PLAIN_QUESTIONS:
+            return func(*args, **kwargs)
+        if types and any(
+            issubclass(kind, Proxy) for kind in types
+        ):  # torch.fx only notes the call.
             return func(*args, **kwargs)
         compiler = set_eval_frame(None)  # As torch.compiler.disable does, at a tenth of the cost.
         try:

@@ -16,6 +16,7 @@ from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
 from pytest_gpubudget.predict.composites import graphs
 from pytest_gpubudget.predict.device import (
     cuda_module,
+    custom_ops,
     distributed,
     pinning,
     presence,
@@ -39,7 +40,7 @@ _NEEDS_A_GPU = re.compile(
     r"|(be|expected)( on)?( an?| the)? (CUDA|GPU)\b|is_cuda\b|torch\.cuda\.\w+Tensor|_cuda_\w+"
     r"|with arguments from the 'CPU' backend|active drivers|CUDA (is )?not available|\bNCCL\b"
     r"|dummy base class|requires CUDA support|compiled without CUDA|attribute '_scatter'"
-    r"|device type could not be determined",
+    r"|device type could not be determined|only CUDA tensors",
     re.IGNORECASE,
 )
 
@@ -63,6 +64,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield from _tensor_types()
     yield from _subclasses()
     yield from triton_kernels.replacements()
+    yield from custom_ops.replacements()
     yield from _flex_attention()
     yield from _child_processes()
 
@@ -216,16 +218,22 @@ def _defaults() -> Iterator[tuple[Any, str, Any]]:
 
 
 def _loading() -> Iterator[tuple[Any, str, Any]]:
-    """Where a `map_location` function leaves a storage to torch, as Lightning's does."""
     restore: Any = torch.serialization.default_restore_location
 
     def restore_on_the_card(storage: Any, location: str) -> Any:
+        """Where a `map_location` function leaves a storage to torch, as Lightning's does."""
         if Redirector.current is None or not location.startswith("cuda"):
             return restore(storage, location)
         Redirector.current.residence.put([(storage.untyped(), storage.nbytes())])
         return storage
 
+    def load_script(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        module = load(f, _on_the_cpu(map_location), *args, **kwargs)
+        return module.to(map_location) if str(map_location).startswith("cuda") else module
+
+    load: Any = torch.jit.load
     yield torch.serialization, "default_restore_location", restore_on_the_card
+    yield torch.jit, "load", load_script
 
 
 def _tensor_types() -> Iterator[tuple[Any, str, Any]]:
@@ -234,7 +242,8 @@ def _tensor_types() -> Iterator[tuple[Any, str, Any]]:
             return getattr(torch, cls.__name__)(*args).cuda()
 
         def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, getattr(torch, cls.__name__))
+            is_alike = isinstance(instance, getattr(torch, cls.__name__))
+            return is_alike and Redirector.current is not None and Redirector.current.has(instance)
 
     for stem in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
         name = f"{stem}Tensor"

@@ -17,7 +17,7 @@ from pytest_gpubudget.predict.fake.storages import Storages
 from pytest_gpubudget.system.patching import in_new_threads, patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import TorchDispatchMode
-from pytest_gpubudget.tracking.modes import function_mode, pushed
+from pytest_gpubudget.tracking.modes import constructing_subclasses, function_mode, pushed
 from pytest_gpubudget.tracking.operators import are_ordinary, in_parts, is_composite
 
 __tracebackhide__ = True
@@ -48,6 +48,7 @@ class NoData(TorchDispatchMode):
             internals.replaced("validate_args", False),
             _making_current(self),
             storages.resizable(),
+            constructing_subclasses(),
             functions.answering(),
             in_new_threads(self._in_this_thread),
             self,
