@@ -188,3 +188,17 @@ def test_a_compiled_optimizers_state_is_on_the_card(predicting):
     """)
     test = predicting.check().tests["test_it"]
     assert (test.outcome, test.peak) == ("passed", pytest.approx(4 * 4, abs=0.01))
+
+
+def test_a_whole_graph_may_ask_about_the_card(predicting):
+    predicting.write("""
+        @torch.compile(backend="eager", fullgraph=True)
+        def add(x):
+            major = torch.cuda.get_device_properties(0).major
+            return x + torch.full((1,), major, device=torch.cuda.current_device())
+
+        @pytest.mark.gpu_budget
+        def test_it():
+            assert add(torch.zeros(1, device="cuda")) == 9
+    """)
+    predicting.check(H100).assert_outcomes(passed=1)

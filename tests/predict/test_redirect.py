@@ -78,7 +78,7 @@ IDIOMS = [
     "e = torch.cuda.Event(enable_timing=True); e.record(); assert e.elapsed_time(e) == 0",
     "assert 'A100' in torch.cuda.get_device_name() and torch.cuda.is_bf16_supported()",
     "with torch.cuda.device(0), torch.cuda.nvtx.range('x'), torch.random.fork_rng(): pass",
-    "g = torch.Generator('cuda'); assert torch.rand(2, device=g.device, generator=g).is_cuda",
+    "assert isinstance(torch.cuda.streams.Stream(), torch.cuda.Stream)",
     "torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start('x')); torch.cuda.utilization()",
     "with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx(): pass",
     "torch.cuda.check_error(torch.cuda.cudart().cudaProfilerStart())",
@@ -295,6 +295,7 @@ def test_torchs_memory_functions_read_the_prediction(predicting):
         "torch.distributed.init_process_group('nccl', rank=0, world_size=2)",
         "torch.cuda.CUDAGraph().raw_cuda_graph()",
         "torch.ones(1).to('cuda:1')",
+        "torch.jit.CompilationUnit('def f(x): return x.cuda()' + chr(10)).f(torch.ones(1))",
         "torch.ops.team.on_cuda(torch.ones(1).cuda())",
     ],
 )

@@ -196,10 +196,11 @@ def _whatever_it_is_given(read: Callable[[], object]) -> Callable[..., object]:
 
 def _outside_torch(stand_in: Callable[..., Any], truth: Callable[..., Any]) -> Callable[..., Any]:
     """torch itself is told the truth, so that it never reaches for CUDA."""
+    constant = torch.compiler.assume_constant_result(lambda: stand_in())
 
     def either(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return stand_in()
+            return constant()
         is_inside = sys._getframe(1).f_code.co_filename.startswith((frames.TORCH, frames.OWN))
         return truth(*args, **kwargs) if is_inside else stand_in()
 
@@ -223,7 +224,7 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
     cuda: Any = torch.cuda
     accelerator = getattr(torch, "accelerator", None)
     for name, function in _functions().items():
-        modules = (cuda, cuda.memory, cuda.random, accelerator)
+        modules = (cuda, cuda.memory, cuda.random, cuda.streams, accelerator)
         yield from ((module, name, function) for module in modules if name in vars(module or int))
     for module, name, answer in (
         (cuda, "is_initialized", lambda: True),

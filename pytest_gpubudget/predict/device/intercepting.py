@@ -75,7 +75,7 @@ def _in_a_graph(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_cuda(value: object) -> bool:
     if isinstance(value, torch.device):
         return value.type == "cuda"
-    return isinstance(value, str) and value.startswith("cuda")
+    return type(value) is int or (isinstance(value, str) and value.startswith("cuda"))
 
 
 @contextmanager

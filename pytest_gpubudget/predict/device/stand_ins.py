@@ -36,7 +36,8 @@ __tracebackhide__ = True
 
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _NEEDS_A_GPU = re.compile(
-    r"not compiled with CUDA|no NVIDIA driver|no CUDA GPUs|CUDA_HOME|lib(cuda|cublas|nccl|nvrtc)"
+    r"not compiled with CUDA|support for cuda|CUDA driver version"
+    r"|no NVIDIA driver|no CUDA GPUs|CUDA_HOME|lib(cuda|cublas|nccl|nvrtc)"
     r"|(be|expected)( on)?( an?| the)? (CUDA|GPU)\b|is_cuda\b|torch\.cuda\.\w+Tensor|_cuda_\w+"
     r"|with arguments from the 'CPU' backend|active drivers|CUDA (is )?not available|\bNCCL\b"
     r"|dummy base class|requires CUDA support|compiled without CUDA|attribute '_scatter'"
@@ -127,20 +128,12 @@ def _is_for_the_host_alone() -> bool:
     )
 
 
-class _CudaGenerator(torch.Generator):
-    """Code draws on the device of the generator that it is given."""
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return Redirector.cuda if presence.is_asked_from_outside() else super().device
-
-
 def _data() -> Iterator[tuple[Any, str, Any]]:
     real = torch.Generator
 
     class Kind(type(real)):  # type: ignore[misc]
-        def __call__(cls, device: Any = "cpu") -> Any:
-            return _CudaGenerator() if str(device).startswith("cuda") else real(device)
+        def __call__(cls, device: object = "cpu") -> Any:
+            return real(_on_the_cpu(device))
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
@@ -344,7 +337,8 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, CannotPredict) or not isinstance(error, Exception):
         return None
-    said = str(error).strip().partition("\n")[0]
+    lines = str(error).strip().split("\n")
+    said = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
     is_users_assertion = type(error) is AssertionError and "not compiled" not in said
     if is_users_assertion or not _NEEDS_A_GPU.search(said):
         return None
