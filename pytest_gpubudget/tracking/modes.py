@@ -58,7 +58,9 @@ def constructing_subclasses() -> AbstractContextManager[None]:
     def construct_plainly(kind: type[Tensor], *args: Any, **kwargs: Any) -> Any:
         if kind is Tensor or not internals.len_torch_dispatch_stack():
             return construct(kind, *args, **kwargs)
-        return construct(Tensor, *args, **kwargs).as_subclass(kind)
+        plain = construct(Tensor, *args, **kwargs)
+        with internals.DisableTorchDispatch():
+            return plain.as_subclass(kind)
 
     return added(Tensor, "__new__", staticmethod(construct_plainly))
 

@@ -295,7 +295,6 @@ def test_torchs_memory_functions_read_the_prediction(predicting):
         "torch.distributed.init_process_group('nccl', rank=0, world_size=2)",
         "torch.cuda.CUDAGraph().raw_cuda_graph()",
         "torch.ones(1).to('cuda:1')",
-        "torch.jit.CompilationUnit('def f(x): return x.cuda()' + chr(10)).f(torch.ones(1))",
         "torch.ops.team.on_cuda(torch.ones(1).cuda())",
     ],
 )

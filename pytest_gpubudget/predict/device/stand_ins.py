@@ -36,7 +36,7 @@ __tracebackhide__ = True
 
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _NEEDS_A_GPU = re.compile(
-    r"not compiled with CUDA|support for cuda|CUDA driver version"
+    r"not compiled with CUDA|CUDA driver version"
     r"|no NVIDIA driver|no CUDA GPUs|CUDA_HOME|lib(cuda|cublas|nccl|nvrtc)"
     r"|(be|expected)( on)?( an?| the)? (CUDA|GPU)\b|is_cuda\b|torch\.cuda\.\w+Tensor|_cuda_\w+"
     r"|with arguments from the 'CPU' backend|active drivers|CUDA (is )?not available|\bNCCL\b"
@@ -337,8 +337,7 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, CannotPredict) or not isinstance(error, Exception):
         return None
-    lines = str(error).strip().split("\n")
-    said = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+    said = str(error).strip().partition("\n")[0]
     is_users_assertion = type(error) is AssertionError and "not compiled" not in said
     if is_users_assertion or not _NEEDS_A_GPU.search(said):
         return None
