@@ -1,6 +1,6 @@
 """What the time model adds to a predicted step.
 
-python benchmarks/gpu_time_cost.py    # about six minutes
+python benchmarks/gpu_time_cost.py    # about ten minutes
 """
 
 import gc
@@ -55,7 +55,7 @@ def main():
     torch.set_num_threads(1)
     bars, device = synthetic_bars(), torch.device("cuda")
     rows = [(n, cost(partial(each, bars, device, 1.0), 20)) for n, each in WORKLOADS.items()]
-    rows.append(("100 tiny layers", cost(partial(tiny_layers, torch.optim.SGD, device), 500)))
+    rows.append(("100 tiny layers", cost(partial(tiny_layers, torch.optim.SGD, device), 300)))
     print(tabulate(rows, ("step", "with ÷ without the time model"), disable_numparse=True))
 
 

@@ -8,7 +8,7 @@ from pytest_gpubudget.diagnose import gpu_time as causes
 from pytest_gpubudget.gate.rules import stages, steps
 from pytest_gpubudget.model.baseline import GpuTimeBaseline
 from pytest_gpubudget.model.checks import Against, Check, Finding, Verdict, verdict_of_change
-from pytest_gpubudget.model.gpu_time import GpuTime, Spread
+from pytest_gpubudget.model.gpu_time import BLOCKING, GRAPHS, GpuTime, Spread
 from pytest_gpubudget.model.thresholds import THRESHOLDS
 from pytest_gpubudget.model.units import Margin
 
@@ -56,8 +56,7 @@ def _check_steps(
     grown = "fail" if "fail" in verdicts else "inconclusive"
     is_idler = step.verdict == grown and step.now - step.then > 2 * (work.now - work.then)
     notes = tuple(causes.of(now, old, of_the_step=is_idler or work.verdict != grown))
-    # Other batches do not change how kernels are launched.
-    if grown == "inconclusive" and now.launching == old.launching:
+    if grown == "inconclusive" and not _is_launched_worse(now, old):
         unsure = result("inconclusive", Finding("gpu_steps_differ", figures=figures), notes)
         return replace(unsure, is_noise=True)
     finding = Finding("gpu_slower" if step.now >= step.then else "gpu_busier", figures=figures)
@@ -65,6 +64,12 @@ def _check_steps(
         finding = Finding("other_torch", then=old.torch, now=against.torch, work=finding)
         return result("inconclusive", finding, notes=notes)
     return result("fail", finding, notes=(*notes, Finding("slowdown_fails", floor=floor)))
+
+
+def _is_launched_worse(now: GpuTime, old: GpuTimeBaseline) -> bool:
+    """Other batches could not do that."""
+    before, after = set(old.launching), set(now.launching)
+    return GRAPHS in before - after or BLOCKING in after - before
 
 
 def _has_grown_only_in_passes(now: GpuTime, old: GpuTimeBaseline, floor: float) -> bool:

@@ -1,18 +1,13 @@
 """Running what Inductor has generated for the CPU as the card would run its own."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
-
-import torch
-from torch.optim import Optimizer
 
 from pytest_gpubudget.predict.allocator import Owner
 from pytest_gpubudget.predict.device.redirector import Redirector
 from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
 from pytest_gpubudget.predict.tracer import Tracer
-from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.operators import tensors_in
 
@@ -29,31 +24,6 @@ def adapt(graph: Any, static: Collection[int]) -> None:
     # As with mode="reduce-overhead". torch gives up on a graph that changes its other inputs.
     if internals.config.triton.cudagraphs and set(graph.mutated_input_idxs) <= set(static):
         graph.current_callable = partial(_as_a_cuda_graph, graph.current_callable, set(static))
-
-
-@contextmanager
-def placing_optimizer_state() -> Iterator[None]:
-    """A compiled optimizer's state is made while it is traced, where no mode sees that."""
-
-    def placing(make: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(make)
-        def make_and_place(optimizer: Optimizer, group: Any, *args: Any, **kwargs: Any) -> Any:
-            result = make(optimizer, group, *args, **kwargs)
-            if (redirector := Redirector.current) is not None:
-                with internals.DisableTorchFunction():
-                    for weight in filter(redirector.has, group["params"]):
-                        state = tensors_in(optimizer.state.get(weight, {}).values())
-                        redirector.residence.put(_memory(each for each in state if each.dim()))
-            return result
-
-        return make_and_place
-
-    _, name = internals.place("init_group")
-    with ExitStack() as stack:
-        for kind in vars(torch.optim).values():
-            if isinstance(kind, type) and name in vars(kind):
-                stack.enter_context(added(kind, name, placing(vars(kind)[name])))
-        yield
 
 
 def _placing_results(generated: _Generated, inputs: list[Any]) -> Any:

@@ -1,11 +1,12 @@
 """Having torch.compile trace the operators that it would on CUDA, where the CPU's differ."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.composites import (
@@ -16,6 +17,9 @@ from pytest_gpubudget.predict.composites import (
     provenance,
 )
 from pytest_gpubudget.predict.composites.recipes import RECIPES, Recipe
+from pytest_gpubudget.predict.device.redirector import Redirector
+from pytest_gpubudget.predict.device.residence import memory_of
+from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import compiled, internals
 from pytest_gpubudget.tracking.operators import by_name, find, overriding, tensors_in
 
@@ -43,7 +47,7 @@ def _tracing(card: Card) -> Iterator[None]:
     with (
         overriding("AutogradCPU", kernels),
         autocast.as_on_cuda(),
-        generated.placing_optimizer_state(),
+        _placing_optimizer_state(),
         internals.replaced("compile_fx_inner", lower),
         # The key of that cache is made before attention's back end is chosen.
         internals.replaced("should_use_local_autograd_cache", lambda: False),
@@ -53,6 +57,32 @@ def _tracing(card: Card) -> Iterator[None]:
         # Convolutions are made channels last by the rules for a GPU, and not always.
         internals.replaced("SUPPORTED_MKLDNN_DEVICES", ()),
     ):
+        yield
+
+
+@contextmanager
+def _placing_optimizer_state() -> Iterator[None]:
+    """A compiled optimizer's state is made while it is traced, where no mode sees that."""
+
+    def placing(make: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(make)
+        def make_and_place(optimizer: Optimizer, group: Any, *args: Any, **kwargs: Any) -> Any:
+            result = make(optimizer, group, *args, **kwargs)
+            if (redirector := Redirector.current) is not None:
+                with internals.DisableTorchFunction():
+                    for weight in filter(redirector.has, group["params"]):
+                        state = tensors_in(optimizer.state.get(weight, {}).values())
+                        for tensor in filter(torch.Tensor.dim, state):  # Not a count of steps.
+                            redirector.residence.put(memory_of(tensor))
+            return result
+
+        return make_and_place
+
+    _, name = internals.place("init_group")
+    with ExitStack() as stack:
+        for kind in vars(torch.optim).values():
+            if isinstance(kind, type) and name in vars(kind):
+                stack.enter_context(added(kind, name, placing(vars(kind)[name])))
         yield
 
 

@@ -79,7 +79,9 @@ class Tape:
         finally:
             with _unseen():
                 for storage, before in self._before.items():
-                    _bytes_of(storage)[: len(before)].copy_(before[: storage.nbytes()])
+                    now = _bytes_of(storage)[: len(before)]
+                    if not torch.equal(now, before):  # A mapped file may be read-only.
+                        now.copy_(before[: len(now)])
             self._before.clear()
             for memory, call in self._last_use.items():
                 call.spent += [memory] * (memory not in self._constants)
