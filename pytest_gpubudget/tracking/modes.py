@@ -23,6 +23,13 @@ def pushed(mode: TorchDispatchMode) -> Iterator[None]:
 
 
 @contextmanager
+def unseen() -> Iterator[None]:
+    """No mode of either kind sees what runs inside."""
+    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        yield
+
+
+@contextmanager
 def modes_set_aside(until: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Takes off dispatch modes, innermost first. Those by which torch itself traces stay on."""
     taken = []

@@ -84,20 +84,26 @@ def _replace(module: fx.GraphModule, node: fx.Node, name: str) -> None:
     module.recompile()
 
 
-def arguments(tensors: list[torch.Tensor], sizes: list[int], key: str) -> dict[str, Any]:
-    """Those of the stand-in, by the names that torch's own operator has for them."""
+def _original(tensors: list[torch.Tensor], sizes: list[int], key: str) -> tuple[Any, Any]:
+    """The operator behind a call of the stand-in, and its arguments."""
     func, args = _CALLS[key]
     given: list[Any] = [*tensors, *sizes[::-1]]
-    args = fx.node.map_aggregate(args, lambda arg: given[arg] if type(arg) is _Slot else arg)
+    return func, fx.node.map_aggregate(args, lambda arg: given[arg] if type(arg) is _Slot else arg)
+
+
+def arguments(tensors: list[torch.Tensor], sizes: list[int], key: str) -> dict[str, Any]:
+    """Those of the stand-in, by the names that torch's own operator has for them."""
+    func, args = _original(tensors, sizes, key)
     return dict(zip(inspect.signature(func.__call__).parameters, args, strict=False))
 
 
 def _call(tensors: list[torch.Tensor], sizes: list[int], key: str) -> Any:
+    func, args = _original(tensors, sizes, key)
     with ExitStack() as stack:  # It uses vmap, which a dispatch mode has turned off.
         for name in ("DynamicLayerFrontMode", "Batched", "DynamicLayerBackMode"):
             turned_off = getattr(DispatchKey, f"FuncTorch{name}")
             stack.enter_context(internals.SetExcludeDispatchKeyGuard(turned_off, False))
-        return _CALLS[key][0](*arguments(tensors, sizes, key).values())
+        return func(*args)
 
 
 @cache

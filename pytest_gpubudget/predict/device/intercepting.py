@@ -41,10 +41,8 @@ class _Mode(TorchFunctionMode):
             return _in_a_graph(func, args, kwargs)
         if (redirector := Redirector.current) is None or func in _PLAIN_QUESTIONS:
             return func(*args, **kwargs)
-        if types and any(
-            issubclass(kind, Proxy) for kind in types
-        ):  # torch.fx only notes the call.
-            return func(*args, **kwargs)
+        if types and any(issubclass(kind, Proxy) for kind in types):
+            return func(*args, **kwargs)  # torch.fx only notes the call.
         compiler = set_eval_frame(None)  # As torch.compiler.disable does, at a tenth of the cost.
         try:
             return redirector.call(func, args, kwargs)

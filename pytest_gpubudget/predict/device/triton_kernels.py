@@ -17,7 +17,7 @@ from pytest_gpubudget.predict.device.graphs.tape import Tape
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system.patching import added, patched
-from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.modes import unseen
 from pytest_gpubudget.tracking.operators import tensors_in
 
 
@@ -44,7 +44,7 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> 
     if (tracer := Tracer.current) is not None and not warmup:
         tracer.doubt(name := f"the Triton kernel {kernel.fn.__name__}")
         tracer.launcher.doubt(name)
-    with _unseen():
+    with unseen(), torch.no_grad():
         if (fake := NoData.current) is not None and any(map(fake.lacks_data, tensors)):
             given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
             written = [value for name, value in given.items() if _may_write(kernel.src, name)]
@@ -148,9 +148,3 @@ def _elementwise(function: Any, *args: Any) -> Any:
 
 def _interpreted(kernel: Any) -> Any:
     return importlib.import_module("triton.runtime.interpreter").InterpretedFunction(kernel.fn)
-
-
-@contextmanager
-def _unseen() -> Iterator[None]:
-    with internals.DisableTorchFunction(), internals.DisableTorchDispatch(), torch.no_grad():
-        yield

@@ -6,7 +6,7 @@ from typing import Any
 from pytest_gpubudget.predict.fake.storages import lacks_data
 from pytest_gpubudget.predict.time import products
 from pytest_gpubudget.predict.time.kernel import Call, Kernel, rule
-from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.modes import unseen
 
 #: A mask without data is taken to be causal.
 _ASSUMED_SHARE = 0.5
@@ -16,7 +16,7 @@ def share_of(mask: Sequence[Any]) -> float:
     """Of the blocks of scores, those that are computed. `mask` is a `BlockMask` as a tuple."""
     partial, indices, full = [each for each in mask if type(each) is not int][:3]
     counts = [each for each in (partial, full) if each is not None]
-    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+    with unseen():
         if indices.shape[-2:] == (1, 1):
             return 1.0
         if any(map(lacks_data, counts)):

@@ -99,11 +99,8 @@ class Launch:
             other = self._others[manner] = copy.copy(self)
             other.manner, other._others = manner, {}
             if manner == BLOCKING:
-                other.waits, other.host_reason, other.host_s = (
-                    True,
-                    "syncs",
-                    self.host_s + _WAKING_S,
-                )
+                other.waits, other.host_reason = True, "syncs"
+                other.host_s += _WAKING_S
             else:
                 other.host_s = 0.0
         return self._others[manner]

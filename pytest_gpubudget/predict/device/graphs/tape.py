@@ -24,7 +24,7 @@ from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import compiled, internals
 from pytest_gpubudget.tracking.internals import TorchDispatchMode
 from pytest_gpubudget.tracking.ledger import CallSite, Ledger
-from pytest_gpubudget.tracking.modes import pushed
+from pytest_gpubudget.tracking.modes import pushed, unseen
 from pytest_gpubudget.tracking.operators import Operator, tensors_in
 from pytest_gpubudget.tracking.origins import Origins
 from pytest_gpubudget.tracking.steps import optimizers
@@ -77,14 +77,15 @@ class Tape:
             ):
                 yield
         finally:
-            with _unseen():
+            with unseen():
                 for storage, before in self._before.items():
                     now = _bytes_of(storage)[: len(before)]
                     if not torch.equal(now, before):  # A mapped file may be read-only.
                         now.copy_(before[: len(now)])
             self._before.clear()
             for memory, call in self._last_use.items():
-                call.spent += [memory] * (memory not in self._constants)
+                if memory not in self._constants:
+                    call.spent.append(memory)
 
     def add(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> _Call:
         """A call that is about to be made, and that may write into any of its arguments."""
@@ -93,7 +94,7 @@ class Tape:
         site = origins.site_of(frame, of_operator=True)
         line = site.line or origins.line_behind_backward() or origins.site_of(frame).line
         call = _Call(function, (), {}, replace(site, line=line, stack=(line,) if line else ()))
-        with _unseen():
+        with unseen():
             call.args, values = _mapped(
                 Tensor, partial(self._use, call), (args, [*kwargs.values()])
             )
@@ -112,7 +113,7 @@ class Tape:
             raise RuntimeError(f"{operator.label} waits for the card, which no CUDA graph can do")
         call = self.add(partial(_operator, func), args, kwargs)
         result = _operator(func, *args, **kwargs)
-        with _unseen():
+        with unseen():
             given = {Place.of(tensor).memory for tensor in inputs}  # `out=` may have grown.
             for position, tensor in enumerate(tensors_in((result,))):
                 if Place.of(tensor).memory not in given:
@@ -215,9 +216,3 @@ def _mapped(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
 
 def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)
-
-
-@contextmanager
-def _unseen() -> Iterator[None]:
-    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
-        yield
