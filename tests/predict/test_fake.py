@@ -130,6 +130,41 @@ def test_torchs_own_checks_and_step_sizes_need_no_values(predicting):
     predicting.check().assert_outcomes(passed=1)
 
 
+def test_anomaly_mode_random_draws_and_rounding_have_the_peak_that_they_have_with_data(predicting):
+    predicting.write("""
+        from torch.distributions import Beta, Binomial, Gamma
+
+        def learnt(x):
+            step, zero = (nn.Parameter(x.new_full((1,), each)) for each in (0.1, 0))
+            return torch._fake_quantize_learnable_per_tensor_affine(x, step, zero, 0, 255)
+
+        WAYS = {
+            "beta": lambda x: Beta(x, x).rsample(),
+            "gamma": lambda x: Gamma(x, x).rsample(),
+            "binomial": lambda x: x * Binomial(5, logits=x).sample(),
+            "tensor": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255),
+            "channel": lambda x: torch.fake_quantize_per_channel_affine(
+                x, x.new_ones(256), x.new_zeros(256, dtype=torch.int32), 1, 0, 255
+            ),
+            "learnt": learnt,
+        }
+
+        @pytest.mark.parametrize("way", WAYS)
+        @pytest.mark.parametrize("_", [
+            pytest.param(0, marks=pytest.mark.gpu_budget),
+            pytest.param(1, marks=pytest.mark.gpu_budget(fake=True)),
+        ])
+        def test_it(way, _):
+            weights = torch.rand(2048, 256, device="cuda", requires_grad=True)
+            with torch.autograd.set_detect_anomaly(True):
+                WAYS[way](weights + 1).sum().backward()
+    """)
+    result = predicting.check()
+    result.assert_outcomes(passed=12)
+    peaks = [test.peak for test in result.tests.values()]
+    assert peaks[:6] == peaks[6:] and len(set(peaks)) > 3
+
+
 def test_shared_fixtures_and_other_tests_keep_their_data(predicting):
     predicting.write("""
         @pytest.fixture(scope="session")

@@ -79,9 +79,29 @@ def _gradient(func: Any, given: dict[str, Any]) -> Any:
     return _contiguous(list(given.values())[1])
 
 
-@_corrects("rrelu_with_noise")
-def _random_slopes(func: Any, given: dict[str, Any]) -> Any:
-    return _contiguous(given["self"])
+@_corrects("rrelu_with_noise", "_standard_gamma", "_sample_dirichlet", "binomial")
+@_corrects("_standard_gamma_grad", "_dirichlet_grad")
+def _drawn(func: Any, given: dict[str, Any]) -> Any:
+    return _contiguous(next(iter(given.values())))
+
+
+@_corrects("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+@_corrects(*(f"fake_quantize_per_{each}_affine_cachemask" for each in ("tensor", "channel")))
+def _rounded(func: Any, given: dict[str, Any]) -> Any:
+    """With a mask of the elements that were in range."""
+    return torch.empty_like(given["self"]), torch.empty_like(given["self"], dtype=torch.bool)
+
+
+@_corrects(
+    *(
+        f"_fake_quantize_learnable_per_{each}_affine{way}"
+        for each in ("tensor", "channel")
+        for way in ("", "_backward")
+    )
+)
+def _rounded_by_learnt_steps(func: Any, given: dict[str, Any]) -> Any:
+    like = tuple(torch.empty_like(given[name]) for name in ("self", "scale", "zero_point"))
+    return like if "grad" in given else like[0]
 
 
 def _contiguous(result: Tensor | None) -> Tensor | None:

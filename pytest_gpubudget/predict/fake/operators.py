@@ -21,6 +21,8 @@ _UNSHAPED = ("_sparse_", "_to_sparse", "_pack_padded_sequence")
 _NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 #: They have no result, and no gradient is infinite, so GradScaler takes its step.
 _CHECKS = {"_amp_foreach_non_finite_check_and_unscale_", "_assert_async", "_linalg_check_errors"}
+#: torch's own checks ask these, as anomaly mode does for a NaN. Nothing is amiss.
+_ALL_IS_WELL = {"_is_any_true": False, "_is_all_true": True}
 #: Results of these dtypes are masks, tokens and positions, which libraries decide by.
 _WHOLE = (torch.bool, torch.int32, torch.int64)
 #: Routers count their choices by these, also in floats.
@@ -49,6 +51,9 @@ class Operators:
             return self._run(func, name, args, kwargs, inputs, doubt)
         if name in _CHECKS:
             return None
+        if name in _ALL_IS_WELL:
+            answer = torch.tensor(_ALL_IS_WELL[name], device="cpu")
+            return constants.filled(self._storages, Shape.of(answer), answer)
         if name in ("_local_scalar_dense", "equal", "allclose"):
             return functions.read_by_operator(self._storages, func, args, kwargs)
         if name == "_pack_padded_sequence" and not self._doubt_of(args[1:2]):
