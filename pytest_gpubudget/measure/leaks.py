@@ -17,6 +17,7 @@ from pytest_gpubudget.model.details import LEAKING_HOST_BYTES, Leak, Sample
 from pytest_gpubudget.stats import trend
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.ledger import Ledger, Line, Storage
+from pytest_gpubudget.tracking.modes import unseen
 from pytest_gpubudget.tracking.nodes import MOST as DEEPEST
 from pytest_gpubudget.tracking.storages import buffers_of
 
@@ -70,7 +71,7 @@ class LeakFinder:
             return None
         on_device, on_host = device_growth(samples), self._host_growth(samples)
         is_growing = on_device is not None or on_host is not None
-        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        with unseen():
             nodes, suspects = self._kept_graph(counts, is_growing)
             if not nodes and not is_growing:
                 return None

@@ -10,6 +10,7 @@ import torch
 
 from pytest_gpubudget.stats.sampling import BLOCK
 from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.modes import unseen
 
 _WIDEST_BYTES = 8
 
@@ -58,7 +59,7 @@ def _is_plain_on_a_gpu(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def _copied(loss: torch.Tensor, slot: int) -> torch.Tensor:
-    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+    with unseen():
         target = _page_locked()[slot].view(loss.dtype)[:1]
         return target.copy_(loss.detach().reshape(1), non_blocking=True)
 

@@ -16,7 +16,7 @@ from pytest_gpubudget.predict.device.redirector import Redirector, Where, check_
 from pytest_gpubudget.system.patching import added, in_new_threads, patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import set_eval_frame
-from pytest_gpubudget.tracking.modes import function_mode, function_modes
+from pytest_gpubudget.tracking.modes import function_mode, function_modes, unseen
 
 __tracebackhide__ = True
 
@@ -127,7 +127,7 @@ def _inside_torch() -> Iterator[None]:
         check_card(device)
         if (redirector := Redirector.current) is None or redirector.residence.was_given(storage):
             return storage
-        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        with unseen():
             copy = storage.clone()
         redirector.residence.receive([(copy, copy.nbytes())])
         return copy

@@ -26,7 +26,7 @@ from pytest_gpubudget.predict.device.residence import Residence, memory_of
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.internals import DeviceContext, device_constructors, tree_map_only
-from pytest_gpubudget.tracking.modes import function_modes
+from pytest_gpubudget.tracking.modes import function_modes, unseen
 from pytest_gpubudget.tracking.operators import are_ordinary, in_parts, tensors_in
 
 __tracebackhide__ = True
@@ -260,7 +260,7 @@ class Redirector:
     def _packing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Its second result, the batch sizes or the lengths, is on the host."""
         sequences, sizes = self._run(None, func, args, kwargs)
-        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        with unseen():
             return sequences, sizes.clone()
 
     def _read_back(self, *tensors: Tensor) -> None:

@@ -20,6 +20,7 @@ from pytest_gpubudget.predict.device.residence import TAGS
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import roles
 from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking.modes import unseen
 
 __tracebackhide__ = True
 
@@ -38,7 +39,7 @@ def _meshes() -> Iterator[Replacement]:
     from torch.distributed.device_mesh import DeviceMesh
 
     start, own = DeviceMesh.__init__, vars(DeviceMesh).get("device_type")
-    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+    with unseen():
         on_the_card = torch.empty(0, device="cpu")
         TAGS.put([(on_the_card.untyped_storage(), 0)])
 

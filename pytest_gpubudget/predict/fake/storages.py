@@ -18,6 +18,7 @@ from pytest_gpubudget.model.units import MIB
 from pytest_gpubudget.predict.fake import address_space
 from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking.modes import unseen
 from pytest_gpubudget.tracking.storages import buffers_of
 
 __tracebackhide__ = True
@@ -149,7 +150,7 @@ class Storages:
         """One without data."""
         storage = self.new(shape.bytes)
         self._note(storage).fill = fill
-        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        with unseen():
             tensor = torch.empty(0, dtype=shape.dtype, device="cpu")
             return tensor.set_(storage, 0, shape.size, shape.stride)
 
@@ -191,7 +192,7 @@ def _storages_of(tensor: Tensor) -> list[Any]:
 
 
 def _untouched(size_bytes: int) -> UntypedStorage:
-    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+    with unseen():
         if size_bytes < _OWN_ADDRESSES_BYTES:
             return torch.zeros(size_bytes, dtype=torch.uint8, device="cpu").untyped_storage()
         if _has_to_be_resizable(size_bytes):

@@ -17,7 +17,7 @@ from pytest_gpubudget.predict.fake.checkpoints import stubs, torch_files
 from pytest_gpubudget.predict.fake.checkpoints.guard import Guard
 from pytest_gpubudget.predict.fake.rebinding import Pair
 from pytest_gpubudget.predict.fake.storages import Shape, Storages, lacks_data
-from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.modes import unseen
 
 __tracebackhide__ = True
 
@@ -139,7 +139,7 @@ class _RealFile(_Opened):
         self, path: str, header: dict[str, Any], start: int, storages: Storages, device: Any
     ) -> None:
         metadata = header.pop(_METADATA, None)
-        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        with unseen():
             tensors = {
                 name: torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
                 for name, entry in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"])

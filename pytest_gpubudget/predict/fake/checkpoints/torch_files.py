@@ -18,6 +18,7 @@ from pytest_gpubudget.predict.fake.reading.unknown import Unknown
 from pytest_gpubudget.predict.fake.rebinding import Pair
 from pytest_gpubudget.predict.fake.storages import REAL_BYTES, Storages
 from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.modes import unseen
 
 __tracebackhide__ = True
 
@@ -123,7 +124,7 @@ class _Archive:
         is_left_out = self._reader.has_record(stubs.DESCRIPTION) and not self.has_record(name)
         if not is_left_out and self._allowance.takes(size_bytes, self.dtype):
             return self._reader.get_storage_from_record(name, size_bytes, kind)
-        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        with unseen():
             empty = torch.empty(0, dtype=torch.uint8, device="cpu")
             return empty.set_(self._storages.new(size_bytes))
 

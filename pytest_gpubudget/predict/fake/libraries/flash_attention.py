@@ -10,6 +10,7 @@ from pytest_gpubudget.predict.composites import attention
 from pytest_gpubudget.predict.fake.reading.readers import name
 from pytest_gpubudget.predict.fake.storages import Storages, lacks_data
 from pytest_gpubudget.tracking import internals
+from pytest_gpubudget.tracking.modes import unseen
 
 __tracebackhide__ = True
 
@@ -64,7 +65,7 @@ def _rows(queries: int, keys: int, boundaries: Tensor) -> int:
     """The most that both divide into, and whose attention is no less work than the sequences'."""
     if lacks_data(boundaries):
         return 1
-    with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+    with unseen():
         work = sum((end - start) ** 2 for start, end in pairwise(boundaries.tolist()))
     most = max(1, keys**2 // max(work, 1))
     return next(rows for rows in range(most, 0, -1) if not queries % rows and not keys % rows)

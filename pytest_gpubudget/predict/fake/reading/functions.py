@@ -18,7 +18,7 @@ from pytest_gpubudget.predict.fake.rebinding import Pair
 from pytest_gpubudget.predict.fake.storages import Doubt, Storages
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals
-from pytest_gpubudget.tracking.modes import function_mode
+from pytest_gpubudget.tracking.modes import function_mode, unseen
 from pytest_gpubudget.tracking.operators import tensors_in
 
 __tracebackhide__ = True
@@ -174,7 +174,7 @@ class _Call:
     def checked(self) -> Tensor:
         """It finds no NaN and no infinity. The check runs all the same, for its memory."""
         result: Tensor = self._func(*self._args, **self._kwargs)
-        with internals.DisableTorchFunction(), internals.DisableTorchDispatch():
+        with unseen():
             self._storages.know(result, torch.tensor(_FINITE[self._func], device="cpu"))
         return result
 
