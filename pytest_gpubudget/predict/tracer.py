@@ -327,12 +327,14 @@ class Tracer(Tracker):
                 new = self._leave_undecided(new, inputs)
             self._request((Requests.carry_out, plan, new, (phase, STREAM.number, STREAM.is_main)))
         is_hosts = not (on_device and is_given)
-        if price is None or not self.work.readers:
+        if price is None or not (self.work.readers or Launcher.debug_mode):
             return result, outputs, seconds, known, None, is_hosts
         if self._traffic.in_flight:
             self._traffic.need(inputs)
         if (launch := known.launch) is None or price is not self.launcher.by_shape:
             launch = price(Invocation(operator, args, kwargs, result, inputs, outputs, known))
+        if Launcher.debug_mode:
+            self.launcher.debug(launch)
         return result, outputs, seconds, known, launch, is_hosts
 
     def _plan(

@@ -16,20 +16,20 @@ SYNCS = """
         ]:
             step = eval(f"lambda: [({text}), None][1]", locals() | globals())
             profiler(step, name=text, steps=2, warmup=0)
-            if knob("REAL", 0):
-                with warnings.catch_warnings(record=True) as warned:
-                    warnings.simplefilter("always")
-                    torch.cuda.set_sync_debug_mode("warn")
-                    step()
-                    torch.cuda.set_sync_debug_mode("default")
-                profiler.extra_info[text] = any("called a sync" in str(w.message) for w in warned)
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                step()
+                torch.cuda.set_sync_debug_mode("default")
+            profiler.extra_info[text] = any("called a sync" in str(w.message) for w in warned)
 """
 
 
 def test_what_waits_on_a_card_is_what_is_predicted_to(gpu, predicting):
     predicting.write(SYNCS)
-    real = predicting.check(fresh=True, device="cuda", REAL=1).tests["test_it"].extra_info
-    predicted = predicting.check(fresh=True, CUDA_VISIBLE_DEVICES="").tests["test_it"].measurements
-    waits = {m["name"]: bool(m["work"]) and "gpu_syncs" in m["work"]["by_line"] for m in predicted}
-    assert waits == real
+    real = predicting.check(fresh=True, device="cuda").tests["test_it"].extra_info
+    predicted = predicting.check(fresh=True, CUDA_VISIBLE_DEVICES="").tests["test_it"]
+    work = {each["name"]: each["work"] for each in predicted.measurements}
+    waits = {name: bool(each) and "gpu_syncs" in each["by_line"] for name, each in work.items()}
+    assert waits == real == predicted.extra_info
     assert 8 < sum(real.values()) < len(real) - 8

@@ -122,7 +122,8 @@ IDIOMS = [
     "assert torch.tensor([0, 2, 2]).cuda().histc(3, 0, 2).tolist() == [1, 0, 2]",
     "x = torch.ones(1, 1, 4, 4, device='cuda').half(); "
     "assert nn.functional.interpolate(x, 2, mode='bilinear', antialias=True).sum() == 4",
-    "torch.cuda.set_sync_debug_mode('warn'); assert torch.cuda.get_sync_debug_mode() == 1",
+    "torch.cuda.set_sync_debug_mode('warn'); assert torch.cuda.get_sync_debug_mode() == 1; "
+    "torch.cuda.set_sync_debug_mode(0)",
     "x = torch.ones(2, 2).cuda(); x @ x; del x; torch._C._cuda_clearCublasWorkspaces(); "
     "assert torch.cuda.memory_allocated() == 0",
     "import inspect; from torch.utils.data import DataLoader as L; "
@@ -389,3 +390,18 @@ def test_an_operator_in_python_finds_its_tensors_on_the_card(predicting):
     """)
     test = predicting.check().tests["test_it"]
     assert (test.outcome, test.peak) == ("passed", pytest.approx(3, abs=0.01))
+
+
+def test_a_wait_raises_where_the_code_has_asked_for_that(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget
+        def test_it():
+            x = torch.ones(2).cuda()
+            torch.cuda.set_sync_debug_mode("error")
+            torch.cuda.synchronize()
+            with pytest.raises(RuntimeError, match="called a synchronizing CUDA operation"):
+                x.sum().item()
+            torch.cuda.set_sync_debug_mode("default")
+            assert x.sum().item() == 2
+    """)
+    predicting.check().assert_outcomes(passed=1)

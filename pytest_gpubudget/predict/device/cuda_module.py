@@ -18,6 +18,7 @@ from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.composites import attention
 from pytest_gpubudget.predict.device import cuda_memory, cuda_tools, presence
 from pytest_gpubudget.predict.device.redirector import Redirector, check_card
+from pytest_gpubudget.predict.time.launcher import Launcher
 from pytest_gpubudget.predict.tracer import STREAM, Tracer
 from pytest_gpubudget.tracking import frames, internals
 
@@ -150,16 +151,15 @@ def _properties(card: Card) -> SimpleNamespace:
     )
 
 
+def _set_sync_debug_mode(debug_mode: int | str) -> None:
+    names = ["default", "warn", "error"]
+    Launcher.debug_mode = names.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
+
+
 def _functions() -> dict[str, Callable[..., Any]]:
-    sync_debug_mode = [0]
-
-    def set_sync_debug_mode(debug_mode: int | str) -> None:
-        names = ["default", "warn", "error"]
-        sync_debug_mode[0] = names.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
-
     readings: dict[str, Callable[[], object]] = {
         **dict.fromkeys(("init", "ipc_collect", "set_rng_state", "set_rng_state_all"), type(None)),
-        "get_sync_debug_mode": lambda: sync_debug_mode[0],
+        "get_sync_debug_mode": lambda: Launcher.debug_mode,
         "current_device": lambda: Redirector.cuda.index,
         "current_stream": lambda: _Stream(stream_id=STREAM.number),
         "default_stream": lambda: _Stream(stream_id=0),
@@ -181,7 +181,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "is_bf16_supported": lambda including_emulation=True: (
             including_emulation or _card().capability >= (8, 0)
         ),
-        "set_sync_debug_mode": set_sync_debug_mode,
+        "set_sync_debug_mode": _set_sync_debug_mode,
         "stream": lambda stream: stream or nullcontext(),
         "set_stream": lambda stream: setattr(STREAM, "number", stream.stream_id),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
@@ -238,4 +238,5 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
             yield torch.backends.cuda, name, _can_use(backend, getattr(torch.backends.cuda, name))
     yield from cuda_tools.replacements()
     yield *internals.place("cuda_clearCublasWorkspaces"), _release_workspaces
+    yield Launcher, "debug_mode", 0
     yield torch.Tensor, "record_stream", _record_stream

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -26,6 +27,7 @@ from pytest_gpubudget.tracking.operators import Operator, are_ordinary, tensors_
 from pytest_gpubudget.tracking.tracker import Tracker
 
 _FUSED = "fused by torch.compile"
+_WAITED = "called a synchronizing CUDA operation"
 _COPIES = {"_to_copy", "copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 #: Their kernels take a number from the host, even if it is given as a tensor.
@@ -41,6 +43,9 @@ _NO_KERNEL = {
 
 class Launcher:
     """Prices a tracker's operators, copies and waits while a measurement counts steps."""
+
+    #: As `torch.cuda.set_sync_debug_mode` sets it: 1 warns of each wait, and 2 raises.
+    debug_mode = 0
 
     def __init__(self, card: Card, tracker: Tracker) -> None:
         self.launches = Launches(card)
@@ -187,7 +192,14 @@ class Launcher:
         """Names work that no operator shows."""
         self._happened(_doubtful(what))
 
+    def debug(self, launch: Launch | None) -> None:
+        if self.debug_mode and launch and launch.is_debugged:
+            if self.debug_mode == 2:
+                raise RuntimeError(_WAITED)
+            warnings.warn(_WAITED, stacklevel=1)
+
     def _happened(self, launch: Launch) -> None:
+        self.debug(launch)
         if self._work.readers:
             site = self._origins.site_of(sys._getframe(1), of_operator=True)
             line = site.line or self._origins.line_behind_backward()

@@ -65,7 +65,7 @@ class Launch:
     __slots__ = (
         *("busy_s", "counts", "host_reason", "host_s", "kernels", "label", "largest", "link_s"),
         *("flops", "is_prefetched", "link_reason", "not_derived", "reasons", "waits"),
-        *("manner", "_others"),
+        *("is_debugged", "manner", "_others"),
     )
 
     def __init__(self, label: str, host_s: float, reasons: dict[Reason, float]) -> None:
@@ -78,6 +78,8 @@ class Launch:
         self.flops = 0
         #: The host goes on only once the card has done this and all before it.
         self.waits = False
+        #: It is a wait that `torch.cuda.set_sync_debug_mode` tells of.
+        self.is_debugged = False
         #: Of a collective or a copy, which the card's kernels do not have to wait for.
         self.link_s = 0.0
         self.link_reason: Reason = "link"
@@ -105,8 +107,8 @@ class Launch:
                 other.host_s = 0.0
         return self._others[manner]
 
-    def waiting(self) -> "Launch":
-        self.waits, self.host_reason = True, "syncs"
+    def waiting(self, is_debugged: bool = True) -> "Launch":
+        self.waits, self.host_reason, self.is_debugged = True, "syncs", is_debugged
         self.host_s += _WAKING_S
         self.counts["gpu_syncs"] = 1
         return self
@@ -191,21 +193,21 @@ class Launches:
         gb_per_s = self.card.speeds.bus * PAYLOAD if self.card.speeds else _STAGING_GB_PER_S
         if not is_pinned:
             gb_per_s = min(gb_per_s, _STAGING_GB_PER_S)
-            if not waits and size_bytes > _INLINE_BYTES:
-                label, waits = f"{label}, of memory that is not pinned", True
+        if is_staged := not (waits or is_pinned) and size_bytes > _INLINE_BYTES:
+            label = f"{label}, of memory that is not pinned"
         launch = Launch(label, self.launch_s, {"bus": size_bytes / gb_per_s / 1e9})
         launch.counts["bus_bytes"] = size_bytes
-        return launch.waiting() if waits else launch
+        return launch.waiting(is_debugged=waits) if waits or is_staged else launch
 
     def of_search(self, convolution: Launch) -> Launch:
         """cuDNN times its plans for a new shape. None is faster than the one that it takes."""
         reasons: dict[Reason, float] = {"autotuning": _TRIAL_RUNS * convolution.busy_s}
-        launch = Launch("cudnn.benchmark", _TRIAL_RUNS * self.launch_s, reasons).waiting()
+        launch = Launch("cudnn.benchmark", _TRIAL_RUNS * self.launch_s, reasons).waiting(False)
         launch.host_reason, launch.not_derived = "autotuning", _SEARCH
         return launch
 
     def of_wait(self, label: str) -> Launch:
-        return Launch(label, 0.0, {}).waiting()
+        return Launch(label, 0.0, {}).waiting(is_debugged=label != "synchronize")
 
     def of_flush(self, segments: int) -> Launch:
         """Freeing a segment waits for the card, and the step has to request it again.
