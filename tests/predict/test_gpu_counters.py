@@ -71,16 +71,20 @@ def test_each_is_counted_at_its_line(predicting, fake):
 
 
 @pytest.mark.parametrize("fake", [False, True])
-def test_printing_a_result_waits_for_it(predicting, fake):
+def test_printing_a_result_waits_for_it_once(predicting, fake):
     predicting.write(f"""
         @pytest.mark.gpu_budget(fake={fake})
-        @pytest.mark.parametrize("show", ["{{:.3f}}".format, repr, torch.Tensor.tolist])
+        @pytest.mark.parametrize("show", [
+            *("{{:.3f}}".format, lambda x: f"{{x[None]}}", repr),
+            *(torch.Tensor.tolist, torch.Tensor.item, float),
+        ])
         def test_it(profiler, show):
             model, x = nn.Linear(2048, 2048).cuda(), torch.ones(2048, 2048, device="cuda")[:1]
             profiler(lambda: [show(model(x).sum()), None][1], steps=2)
     """)
     tests = predicting.check().tests.values()
-    assert ["gpu_syncs" in counters(test.measurements[0]) for test in tests] == [True] * 3
+    waits = [counters(test.measurements[0])["gpu_syncs"]["count"]["median"] for test in tests]
+    assert waits == [1] * 6
 
 
 def test_the_sync_of_a_masks_gradient_is_at_its_forward_line(predicting):

@@ -23,7 +23,6 @@ from pytest_gpubudget.model.errors import NeedsRealGpu
 from pytest_gpubudget.predict import host
 from pytest_gpubudget.predict.device import pinning, presence
 from pytest_gpubudget.predict.device.residence import Residence, memory_of
-from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.internals import DeviceContext, device_constructors, tree_map_only
 from pytest_gpubudget.tracking.modes import function_modes, unseen
@@ -59,7 +58,6 @@ _TOLD_OF_THE_CARD = tuple(
 )
 _ATTENTION_WEIGHTS = "a gradient for MultiheadAttention's weights"
 _LINEAR_IN_PARTS = partial(in_parts, torch.ops.aten.linear.default)
-_NUMBERS = (Tensor.item, Tensor.__float__, Tensor.__format__)
 #: These read each tensor in a list as a number. Only the start of a long one is searched.
 _FROM_LISTS, _LOOKED_AT = {torch.tensor, torch.as_tensor, torch.asarray}, 256
 _MAY_HOLD_TENSORS = (Tensor, tuple, list)
@@ -242,10 +240,10 @@ class Redirector:
         return output, weights
 
     def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """No operator shows these reads, but for that of a number which has data."""
-        if self.residence.follows_operators and (NoData.current or func not in _NUMBERS):
+        """No operator shows these reads, but for that of a number which is formatted."""
+        if self.residence.follows_operators:
             with internals.DisableTorchFunction():
-                is_unseen = func not in _NUMBERS or NoData.current.lacks_data(args[0])  # type: ignore[union-attr]
+                is_unseen = func is not Tensor.__format__ or args[0].dim()
                 if is_unseen and not frames.caller(_PLUMBING).startswith(frames.OWN):
                     self._read_back(args[0])
         return self._run(None, func, args, kwargs)
@@ -346,7 +344,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.isclose, Tensor.isclose, torch.unravel_index), Redirector._inexact),
     **dict.fromkeys((torch.native_batch_norm, torch.native_group_norm), Redirector._inexact),
     torch.nn.functional.multi_head_attention_forward: Redirector._attend,
-    **dict.fromkeys((Tensor.tolist, Tensor.__repr__, *_NUMBERS), Redirector._read),
+    **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), Redirector._read),
     **dict.fromkeys((torch.ctc_loss, torch.nn.functional.ctc_loss), Redirector._ctc_loss),
     **dict.fromkeys(
         (internals.pack_padded_sequence, internals.pad_packed_sequence), Redirector._packing

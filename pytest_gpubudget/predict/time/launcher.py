@@ -186,7 +186,8 @@ class Launcher:
         self._happened(self.launches.of_wait(label))
 
     def flush(self, segments: int) -> None:
-        self._happened(self.launches.of_flush(segments))
+        for launch in self.launches.of_flush(segments):
+            self._happened(launch)
 
     def doubt(self, what: str) -> None:
         """Names work that no operator shows."""

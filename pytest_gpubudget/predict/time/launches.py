@@ -209,15 +209,17 @@ class Launches:
     def of_wait(self, label: str) -> Launch:
         return Launch(label, 0.0, {}).waiting(is_debugged=label != "synchronize")
 
-    def of_flush(self, segments: int) -> Launch:
-        """Freeing a segment waits for the card, and the step has to request it again.
+    def of_flush(self, segments: int) -> tuple[Launch, Launch]:
+        """It waits for the card, which is then idle while segments are freed and requested again.
 
         The call counts even if it frees none, as in a test whose tensors all share one segment.
         """
-        launch = Launch("empty_cache", self.launch_s + segments * _SEGMENT_S, {})
-        launch.waits, launch.host_reason = segments > 0, "segments"
-        launch.counts = {"cache_flushes": 1, "segments": segments}
-        return launch
+        call, freeing = (
+            Launch("empty_cache", s, {}) for s in (self.launch_s, segments * _SEGMENT_S)
+        )
+        call.waits, call.counts = segments > 0, {"cache_flushes": 1, "segments": segments}
+        call.host_reason = freeing.host_reason = "segments"
+        return call, freeing
 
     def of_collective(self, kind: str, ranks: int, size_bytes: float, overlaps: bool) -> Launch:
         """By the ring algorithm, with all the cards on one link."""
