@@ -16,7 +16,7 @@ from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.gpu_time import COMPILED
 from pytest_gpubudget.predict import calls, fake, kernels, tuning
 from pytest_gpubudget.predict.allocator import Owner
-from pytest_gpubudget.predict.composites import autocast
+from pytest_gpubudget.predict.composites import autocast, layouts
 from pytest_gpubudget.predict.composites.recipes import Composites
 from pytest_gpubudget.predict.device.redirector import CALL, Redirector
 from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
@@ -118,7 +118,9 @@ class Tracer(Tracker):
     def learn(self, func: Any) -> Operator:
         operator = Operator(func)
         operator.parts = self.composites.parts_of(func) or operator.parts
-        operator.kernel, operator.rule = widening(func, operator.kernel), kernels.rule_for(func)
+        kernel = widening(func, operator.kernel)
+        operator.kernel = layouts.corrected(func, operator.name, kernel, self.would_run_there)
+        operator.rule = kernels.rule_for(func)
         operator.pricing, operator.switch = self.launcher.pricing(operator), switch_of(operator)
         operator.reads_options = calls.takes_options(operator)
         return operator

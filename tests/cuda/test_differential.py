@@ -76,6 +76,13 @@ def test_results_lie_on_the_card_or_the_host_as_they_do_on_a_gpu(virtual_gpu):
     assert {place for places in real.values() for place in places} == {"cpu", "cuda"}
 
 
+def test_results_and_gradients_are_laid_out_as_on_a_gpu(virtual_gpu):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    real = printed("layouts")
+    assert printed("layouts", CUDA_VISIBLE_DEVICES="") == real
+    assert {each[0][-1] for each in real.values()} >= {1, 3}  # Some lose channels last.
+
+
 def test_idioms_wait_for_the_card_as_often_as_torch_warns_that_they_do(virtual_gpu):
     virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
     real = printed("idioms")

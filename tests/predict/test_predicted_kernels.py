@@ -334,3 +334,16 @@ def test_the_fused_path_for_inference_has_the_values_of_the_cpu(options, masked)
         return layer(x, **masks), *layer.self_attn(x, x, x)
 
     torch.testing.assert_close(predicted(infer)[0], infer("cpu"), check_device=False)
+
+
+def test_padding_loses_channels_last_but_not_in_a_graph_that_was_traced_with_them(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget
+        def test_it():
+            host = torch.randn(2, 6, 6, 8).movedim(-1, 1)
+            pad = lambda x: nn.functional.pad(x, [1] * 4, "reflect")
+            assert pad(host.cuda()).is_contiguous() and not pad(host).is_contiguous()
+            flat = lambda x: pad(x).movedim(1, -1).reshape(-1)
+            assert torch.compile(flat, backend="aot_eager")(host.cuda()).cpu().equal(flat(host))
+    """)
+    predicting.check().assert_outcomes(passed=1)

@@ -1,5 +1,8 @@
 """Matrix products, distances, and recurrent cells."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
@@ -15,6 +18,7 @@ from pytest_gpubudget.predict.kernels.plan import (
 )
 from pytest_gpubudget.predict.kernels.reducing import staging
 from pytest_gpubudget.tracking.internals import RELEASE
+from pytest_gpubudget.tracking.modes import unseen
 
 #: cuBLASLt's workspace. torch 2.9 to 2.11 keep it, earlier ones take it for each product, and later
 #: ones lend it cuBLAS's.
@@ -64,13 +68,21 @@ def _cdist(given: Given, results: Results, card: Card) -> Plan:
 @rule("_cdist_backward")
 def _cdist_backward(given: Given, results: Results, card: Card) -> Plan:
     """It writes out the gradient of every pair, and then sums them."""
-    pairs = size(given["cdist"]) * given["x1"].shape[-1]
-    return Plan(before=_expanded(given, given["cdist"]), after=[pairs])
+    *batch, rows, others = given["cdist"].shape
+    pairs = _summing(given["x1"], (math.prod(batch), others, rows), card)
+    return Plan(before=_expanded(given, given["cdist"]), after=pairs)
 
 
 @rule("_pdist_backward")
 def _pdist_backward(given: Given, results: Results, card: Card) -> Plan:
-    return Plan(after=[max(len(given["self"]) - 1, 0) * size(given["self"])])
+    rows = len(given["self"])
+    return Plan(after=_summing(given["self"], (1, max(rows - 1, 0), rows), card))
+
+
+def _summing(points: Tensor, shape: tuple[int, int, int], card: Card) -> list[int]:
+    with unseen():
+        pairs = torch.empty(*shape, points.shape[-1], dtype=points.dtype, device="meta")
+    return [size(pairs), *staging(pairs, 1, wide(pairs), card)]
 
 
 @rule("_thnn_fused_lstm_cell_backward_impl", "_thnn_fused_gru_cell_backward")

@@ -140,6 +140,8 @@ CASES = {
     "bilinear": lambda: (nn.Bilinear(32, 48, 8), x(256, 32), x(256, 48)),
     "cdist": lambda: (partial(torch.cdist, p=1.0), x(4, 64, 32), x(1, 96, 32)),
     "cdist by products": lambda: (torch.cdist, x(128, 32), x(96, 32)),
+    "cdist of many": lambda: (partial(torch.cdist, p=1.0), x(256, 8), x(2048, 8)),
+    "pdist of many": lambda: (fn.pdist, x(1500, 4)),
     "pdist": lambda: (fn.pdist, x(64, 32)),
     # Reductions and scans
     "sum of columns": lambda: (partial(torch.sum, dim=0), x(8192, 128)),
