@@ -27,7 +27,7 @@ from pytest_gpubudget.tracking.reach import FixtureTensors
 #: benchmarks/prediction.py fails if one of them falls outside.
 ERROR_RANGE = (-0.001, 0.001)
 #: Goes up in each release that predicts another peak, or other counters, for any code.
-RULES = 8
+RULES = 9
 _UNMOVED = "a model that was never moved to the GPU is budgeted as if it were there"
 _MIXED = "a host tensor met one on the GPU, and is counted there; a real GPU may refuse that"
 

@@ -289,6 +289,34 @@ def test_a_setting_or_an_odd_size_that_takes_a_slower_kernel_costs_time(predicti
     predicting.check().assert_outcomes(passed=1)
 
 
+def test_a_kernel_with_few_threads_takes_longer_for_as_many_elements(predicting):
+    """torch launches each of these with one to four blocks for the first shape."""
+    predicting.write("""
+        F, ROWS = nn.functional, ((2, 2**22), (2**13, 2**10))
+        IMAGES = (2**9, 2**8, 8, 8), (1, 2, 2**11, 2**11)
+        CALLS = {
+            "softmax": (lambda x: x.softmax(1), ROWS),
+            "cumsum": (lambda x: x.cumsum(1), ROWS),
+            "kthvalue": (lambda x: x.kthvalue(2), ROWS),
+            "layer_norm": (lambda x: F.layer_norm(x, x.shape[1:]), ROWS),
+            "group_norm": (lambda x: F.group_norm(x[:, None], 1), ROWS),
+            "nll_loss": (lambda x: F.nll_loss(x, x[:, 0].long()), ((2**21, 4), ROWS[1])),
+            "bilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), IMAGES),
+        }
+
+        @pytest.mark.gpu_budget(gpu="H100", fake=True)
+        @pytest.mark.parametrize("name", CALLS)
+        def test_it(profiler, name):
+            call, shapes = CALLS[name]
+            few, many = (
+                profiler(lambda: [call(x), None][1], steps=2).gpu_time.busy_s.median
+                for x in (torch.empty(shape, device="cuda") for shape in shapes)
+            )
+            assert few > 10 * many
+    """)
+    predicting.check().assert_outcomes(passed=7)
+
+
 def test_a_sparse_update_costs_its_rows_and_is_never_taken_for_a_dense_one(predicting):
     predicting.write("""
         def busy_s(profiler, sparse):

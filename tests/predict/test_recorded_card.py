@@ -58,8 +58,14 @@ def test_each_operator_with_a_share_of_the_time_is_priced_near_its_kernels():
 
 @pytest.mark.parametrize(
     ("kernel", "least_us"),
-    [("_align", 1000), ("fmha_cutlass", 20), ("indexing_backward", 0)],
-    ids=["unaligned products", "attention in float32", "sorted indices"],
+    [
+        pytest.param("_align", 1000, id="unaligned products"),
+        pytest.param("fmha_cutlass", 20, id="attention in float32"),
+        pytest.param("indexing_backward", 0, id="sorted indices"),
+        pytest.param("nll_loss_forward", 10, id="a loss in one block"),
+        pytest.param("avg_pool2d_out_cuda_frame_nhwc", 0, id="pooling with channels last"),
+        pytest.param("max_pool_backward", 100, id="overlapping windows"),
+    ],
 )
 def test_each_call_of_a_rare_kernel_is_priced_near_it(kernel, least_us):
     ratios, launches = [], Launches(H100)

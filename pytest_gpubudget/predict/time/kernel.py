@@ -16,6 +16,8 @@ Kind = Literal["stream", "strided", "rows", "transpose", "product", "fused"]
 Precision = Literal["fp64", "fp32", "split", "tf32", "half", "byte"]
 #: What an element costs more when neighbouring threads read far apart, as in a transposing copy.
 ACROSS = 3
+#: The threads of a usual block.
+BLOCK = 512
 
 
 class Kernel(NamedTuple):

@@ -12,7 +12,16 @@ from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.gpu_time import BLOCKING, GRAPHS, Launching, Reason
 from pytest_gpubudget.predict.kernels.checked import CHECKED
 from pytest_gpubudget.predict.kernels.cudnn import allows_tf32
-from pytest_gpubudget.predict.time import convolutions, passes, products, roofline, solvers  # noqa: F401
+from pytest_gpubudget.predict.time import (  # noqa: F401
+    convolutions,
+    losses,
+    passes,
+    products,
+    roofline,
+    rows,
+    solvers,
+    windows,
+)
 from pytest_gpubudget.predict.time.kernel import RULES, Call, Kernel
 from pytest_gpubudget.predict.time.roofline import Constants
 from pytest_gpubudget.tracking import internals
@@ -20,7 +29,7 @@ from pytest_gpubudget.tracking.ledger import Use
 from pytest_gpubudget.tracking.operators import Known, Operator, by_name
 
 #: Goes up in each release whose rules predict another time for any code.
-VERSION = 6
+VERSION = 7
 #: Assumed, as no published step shows them. The host's time for each tensor in a list; from the
 #: card's last kernel until a waiting host goes on; and to free a segment and request it again.
 _LISTED_S, _WAKING_S, _SEGMENT_S = 0.5e-6, 10e-6, 200e-6
@@ -245,7 +254,7 @@ def switch_of(operator: Operator) -> Callable[[], Hashable] | None:
 
 def _is_derived(operator: Operator, name: str) -> bool:
     if name in RULES:
-        return name not in solvers.COSTS
+        return name not in solvers.COSTS and not name.startswith(_SOLVERS)
     if operator.syncs or name == "_linalg_check_errors":
         return True
     is_plain = name in CHECKED or torch.Tag.pointwise in operator.func.tags

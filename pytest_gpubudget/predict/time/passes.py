@@ -1,8 +1,7 @@
-"""The kernels that only pass over memory: element-wise ones, reductions, norms and lookups."""
+"""The kernels that only pass over memory: element-wise ones, copies and lookups."""
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,14 +10,12 @@ from pytest_gpubudget.predict.kernels.cudnn import is_channels_last
 from pytest_gpubudget.predict.kernels.plan import parts
 from pytest_gpubudget.predict.kernels.reducing import CHUNK
 from pytest_gpubudget.predict.time.kernel import (
-    RULES,
+    BLOCK,
     Call,
     Kernel,
-    Rule,
     gathering,
     one_pass,
     rule,
-    summing,
     touched,
 )
 
@@ -26,12 +23,12 @@ from pytest_gpubudget.predict.time.kernel import (
 _LISTED, _CHUNKS = 144, 320
 #: So few blocks leave the card partly idle at the end of each kernel, and get this share of it.
 _FILLED = 0.9
-#: The elements that a block of threads in a norm could take at once.
-_BLOCK = 512
 #: The most tokens whose gradients are added up without a sort.
 _UNSORTED = 3072
 #: The threads that share the work where each index names a single number.
 _WARP = 32
+#: The mode of a bag whose gradient goes to one row.
+_MAXIMUM = 2
 SCATTERS = (
     *("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill"),
     *("index_put", "_index_put_impl", "_unsafe_index_put"),
@@ -57,14 +54,14 @@ def listed(call: Call) -> Iterator[Kernel]:
     chunks = sum(parts(size, CHUNK) for size in sizes)
     kernels = max(parts(len(call.inputs), _LISTED), parts(chunks, _CHUNKS))
     size_bytes = sum(tensor.nbytes for tensor in (*read, *written)) / kernels / _FILLED
-    loads = min(max(sizes, default=0), CHUNK) / _BLOCK / 2
+    loads = min(max(sizes, default=0), CHUNK) / BLOCK / 2
     yield Kernel("stream", size_bytes, loads=loads, repeats=kernels)
 
 
 @rule("fill", "zero", "zeros", "ones", "full", "arange", "linspace", "eye", "scalar_tensor")
 @rule("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 @rule("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "normal", "uniform")
-@rule("bernoulli", "random", "exponential", "nll_loss_backward", "nll_loss2d_backward")
+@rule("bernoulli", "random", "exponential")
 def _filling(call: Call) -> Iterator[Kernel]:
     yield Kernel("stream", touched(*call.outputs))
 
@@ -109,11 +106,6 @@ def _lookup(call: Call) -> Iterator[Kernel]:
     yield Kernel("strided", 2 * result.nbytes + touched(*call.inputs[1:]), elements=result.numel())
 
 
-@rule("nll_loss_forward", "nll_loss2d_forward")
-def _picking(call: Call) -> Iterator[Kernel]:
-    yield Kernel("rows", 2 * touched(call.given["target"]))
-
-
 @rule(*SCATTERS)
 def _scattering(call: Call) -> Iterator[Kernel]:
     """In place, it touches only what the indices name. For a fixed order, it sorts them."""
@@ -154,138 +146,26 @@ def _sorting_indices(count: int, passes: int) -> Iterator[Kernel]:
 
 @rule("embedding_dense_backward")
 def _embedding_backward(call: Call) -> Iterator[Kernel]:
+    """Of a few tokens, each block goes through all, a warp's worth at a time."""
     yield from _filling(call)
-    if (count := call.given["indices"].numel()) > _UNSORTED:
+    if is_sorted := (count := call.given["indices"].numel()) > _UNSORTED:
         yield from _sorting_indices(count, passes=8)
-    yield Kernel("rows", 3 * touched(call.inputs[0]))
+    yield Kernel("rows", 3 * touched(call.inputs[0]), loads=0 if is_sorted else 3 * count / _WARP)
 
 
-@rule("sort", "_unique2", "unique_dim", "randperm", "median", "mode")
-def _sorting(call: Call) -> Iterator[Kernel]:
-    """A radix sort moves keys and 64-bit indices once for each byte of a key."""
-    keys = (call.inputs or call.outputs)[0]
-    width = keys.element_size()
-    yield Kernel("rows", 2 * keys.numel() * (width + 8), repeats=width)
+@rule("_embedding_bag", "_embedding_bag_forward_only")
+def _bagging(call: Call) -> Iterator[Kernel]:
+    """It reads the rows that are named, and not the table."""
+    table, count, bags = call.given["weight"], call.given["indices"].numel(), call.outputs[0]
+    elements = count * table.shape[1]
+    size_bytes = elements * table.element_size() + bags.nbytes
+    yield Kernel("strided", size_bytes, elements=elements, loads=count / max(1, len(bags)))
 
 
-def _reading(times: int = 1, needs_rows: bool = False) -> Rule:
-    """For an operator that reads its inputs so many times, in as many kernels."""
-
-    def kernels(call: Call) -> Iterator[Kernel]:
-        yield from gathering(*call.inputs) if needs_rows else ()
-        yield from [Kernel("rows", touched(*call.inputs))] * (times - 1)
-        yield Kernel("rows", touched(*call.inputs, *call.outputs))
-
-    return kernels
-
-
-@rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm")
-def _sum(call: Call) -> Iterator[Kernel]:
-    return summing(call.inputs[0], call.given.get("dim"), call.outputs, call.card)
-
-
-rule("var", "std")(_reading())
-rule("amax", "amin", "argmax", "argmin", "var_mean", "std_mean", "any", "all")(_reading())
-rule("mv", "addmv", "dot")(_reading())
-rule("topk", "kthvalue")(_reading(times=4))
-rule("_log_softmax_backward_data")(_reading(needs_rows=True))
-
-
-def _along_an_outer_axis(source: Tensor, dim: int) -> int:
-    """The length of an axis that is not the innermost; else 0."""
-    is_outer = source.dim() and math.prod(source.shape[dim:][1:]) > 1
-    return source.shape[dim] if is_outer else 0
-
-
-@rule("cumsum", "cumprod")
-def _scanning(call: Call) -> Iterator[Kernel]:
-    """Along an outer axis, each thread walks all of it."""
-    source = call.inputs[0]
-    loads = _along_an_outer_axis(source, call.given["dim"])
-    yield Kernel("rows", touched(source, *call.outputs), loads=loads)
-
-
-@rule("_softmax", "_log_softmax")
-def _softmax(call: Call) -> Iterator[Kernel]:
-    """A row that is too long for shared memory is read again. Along an outer axis, threads share
-    a row only where its neighbours are too few to fill a block."""
-    source, dim = call.inputs[0], call.given["dim"]
-    is_long = source.dim() and source.shape[dim] * source.element_size() > 2**16
-    loads: float = _along_an_outer_axis(source, dim)
-    if loads and (neighbours := math.prod(source.shape[dim:][1:])) <= 64:
-        loads *= neighbours / 1024
-    yield from gathering(source)
-    yield Kernel("rows", touched(source, *call.outputs) + is_long * source.nbytes, loads=loads)
-
-
-@rule("native_group_norm", "native_group_norm_backward")
-def _group_norm(call: Call) -> Iterator[Kernel]:
-    elements = call.inputs[0].numel()
-    yield from gathering(*call.inputs)
-    yield Kernel("rows", touched(*call.inputs), elements=elements * 0.75)
-    yield Kernel("strided", touched(*call.inputs, *call.outputs), elements=elements)
-
-
-@rule("_softmax_backward_data")
-def _softmax_backward(call: Call) -> Iterator[Kernel]:
-    """It multiplies the gradient by the output before its kernel runs."""
-    yield one_pass([*call.inputs, *call.outputs])
-    yield Kernel("rows", touched(*call.inputs, *call.outputs))
-
-
-@rule("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
-@rule("native_batch_norm_backward")
-def _batch_norm(call: Call) -> Iterator[Kernel]:
-    """Statistics take a pass of their own. With channels first, a block takes each channel.
-
-    Only cuDNN's kernels for training read in vectors, and it has none for bfloat16.
-    """
-    source, is_backward = call.given["input"], "grad_out" in call.given
-    is_summing = call.given.get("training") or is_backward
-    is_first = source.dim() > 2 and not is_channels_last(source)
-    has_vectors = is_summing and source.dtype is not torch.bfloat16
-    kernel = Kernel("stream", touched(*call.inputs), elements=source.numel() * (not has_vectors))
-    if is_summing and is_first:
-        loads = (
-            (2 if is_backward else 0.65 if has_vectors else 1)
-            * source.numel()
-            / source.shape[1]
-            / _BLOCK
-        )
-        kernel = kernel._replace(kind="rows", loads=loads)
-    if is_summing:
-        yield kernel
-    yield kernel._replace(size_bytes=touched(*call.inputs, *call.outputs))
-
-
-@rule(
-    "native_layer_norm", "_fused_rms_norm", "native_layer_norm_backward", "_fused_rms_norm_backward"
-)
-def _layer_norm(call: Call) -> Iterator[Kernel]:
-    """A block of threads takes each row, however short. Backward sums for the weights too."""
-    source = call.given["input"]
-    rows = source.numel() // math.prod(call.given["normalized_shape"])
-    yield from gathering(*call.inputs)
-    is_backward = "grad_out" in call.given
-    elements = rows * _BLOCK * (0.6 if is_backward else 1.1)
-    yield Kernel("rows", touched(*call.inputs, *call.outputs), elements=elements)
-    if is_backward:  # Only beyond so many rows do several blocks share a column.
-        yield Kernel("stream", touched(*call.inputs), loads=rows / 50 * (rows <= 65536))
-
-
-def _window(each: float, call: Call) -> Iterator[Kernel]:
-    """Pooling and resampling: a thread for each result, which finds and reads a window."""
-    elements = each * max(tensor.numel() for tensor in call.outputs)
-    yield Kernel("strided", touched(*call.inputs, *call.outputs), elements=elements)
-
-
-for _name in (
-    *(f"{kind}_pool{n}d" for kind in ("avg", "_adaptive_avg", "adaptive_max") for n in (2, 3)),
-    *(f"max_pool{n}d_with_indices" for n in (2, 3)),
-    *(f"upsample_{mode}" for mode in ("nearest1d", "nearest2d", "nearest3d", "linear1d")),
-    *(f"upsample_{mode}" for mode in ("bilinear2d", "bicubic2d", "trilinear3d")),
-    *("grid_sampler_2d", "grid_sampler_3d", "im2col", "col2im"),
-):
-    _forward, _backward = (4.5, 3.5 if "max" in _name else 6.5) if "pool" in _name else (1, 1)
-    RULES[_name] = partial(_window, _forward)
-    RULES[f"{_name}_backward"] = partial(_window, _backward)
+@rule("_embedding_bag_backward", "_embedding_bag_dense_backward")
+def _bagging_backward(call: Call) -> Iterator[Kernel]:
+    above, count = call.inputs[0], call.given["indices"].numel()
+    yield from _filling(call)
+    if call.given["mode"] != _MAXIMUM:
+        yield from _sorting_indices(count, passes=8)
+        yield Kernel("rows", count * above.shape[1] * above.element_size())
