@@ -1,6 +1,7 @@
 """Peaks on a GPU, against torch's own figures from a process that has no plugin."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -55,6 +56,9 @@ def test_a_training_has_torchs_own_peaks_whatever_ran_before(suite, gpu, check):
         @pytest.fixture
         def held(): return mib(30, "cuda")
         def test_fixture(held): mib(20, "cuda")
+        def test_outside(profiler):
+            mib(40, "cuda")
+            profiler(lambda: [mib(2, "cuda"), None][1], steps=2)
         def test_leaks():
             weight, kept = torch.zeros(1, device="cuda", requires_grad=True), []
             optimizer = torch.optim.SGD([weight])
@@ -62,7 +66,8 @@ def test_a_training_has_torchs_own_peaks_whatever_ran_before(suite, gpu, check):
                 kept.append(mib(2, "cuda"))
                 optimizer.step()
     """)
-    tests = check().tests
+    tests = (result := check()).tests
+    assert re.findall(r"measured steps the test peaked at (\S+) MiB", result.text) == ["40.0"]
     train = memory(tests["test_train"])
     found = [train[f"peak_{metric}_bytes"] / 2**20 for metric in ("allocated", "reserved")]
     assert found == alone(suite, "test_train")

@@ -60,7 +60,8 @@ class CardPeaks:
         return Sizes(*(found[name]["all"][which] for name in _STATISTICS if found))
 
     def begin(self) -> None:
-        """All that is on the card is foreign, until it is claimed."""
+        """All that is on the card is foreign, until it is claimed. So is torch's peak so far."""
+        self.reset()
         self.foreign = self.read("current")
         own = [segment for segment in segments() if segment["device"] == self.device.index]
         self._segments = {segment["address"]: segment["total_size"] for segment in own}
