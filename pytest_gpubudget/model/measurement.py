@@ -142,6 +142,8 @@ class Memory(Peaks):
     earlier_bytes: int | None = None
     #: The part of the peaks that earlier tests added to shared fixtures.
     inherited_bytes: int = 0
+    #: The most that the workspaces which `cudnn.benchmark` chose can have added to the peak.
+    searched_bytes: int = 0
     prediction: Prediction | None = None
     #: At the end: the share of reserved memory that is free, but stuck in part-used segments.
     fragmentation: float | None = None

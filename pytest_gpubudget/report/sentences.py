@@ -89,6 +89,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "{other}: {figures}. " + _REDRAWN,
     "peak_of_threads": "Memory grew, but by no more than other threads held, whose timing is "
     "chance: {figures}. A budget (mb=) still applies",
+    "peak_of_a_search": "Memory grew, but by no more than the workspace that cudnn.benchmark "
+    "chose, which can be another in each run: {figures}. A budget (mb=) still applies",
     "growth_fails": "Growth fails from {size:size}.{accept}",
     "more_parameters": "The rules of prediction have changed too, but the model's parameters are "
     "×{ratio:.1f}.",

@@ -131,10 +131,11 @@ def test_busy_time_counts_kernels_that_overlap_once():
         ("slowed", {"time": "pass"}, 0.02, 0, "shown"),
         ("slowed", {"time": "inconclusive"}, 0.3, 16, "inconclusive"),
         ("record", {"time": "inconclusive"}, 0.3, 0, "fail"),
+        ("noisy", {"time": "inconclusive"}, 0.3, 0, "inconclusive"),
     ],
 )
 def test_the_gate_is_held_against_a_plain_loop(run, said, slowdown, fresh_runs, verdict):
-    checks = {kind: {"verdict": each} for kind, each in said.items()}
+    checks = {kind: {"verdict": each, "is_noise": run == "noisy"} for kind, each in said.items()}
     measurements = {"loop": {"checks": checks, "fresh_runs": [{}] * fresh_runs}}
     (found,) = gate.judge(run, {"measurements": measurements}, {"loop": {"slowdown": slowdown}})
     assert found["verdict"] == verdict

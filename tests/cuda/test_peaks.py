@@ -287,6 +287,23 @@ def test_the_search_of_cudnn_is_no_part_of_the_peak(suite, gpu, check):
     assert alone(suite, "searching")[0] > 2 * after_the_search
 
 
+def test_growth_that_another_winner_of_a_search_could_cause_does_not_fail(
+    suite, virtual_gpu, check
+):
+    virtual_gpu()  # Its winner has a workspace of 16 MiB here.
+    suite.write("""
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize(("searches", "more"), [(True, 12), (True, 30), (False, 12)])
+        def test_it(searches, more):
+            held = mib(more * int(knob("MORE", 0)), "cuda")
+            with torch.backends.cudnn.flags(enabled=True, benchmark=searches):
+                nn.Conv2d(64, 64, 3, padding=1).cuda()(torch.ones(64, 64, 64, 64, device="cuda"))
+    """)
+    suite.update(device="cuda", fresh=True)
+    verdicts = [test.verdicts["memory"] for test in check(MORE=1).tests.values()]
+    assert verdicts == ["inconclusive", "fail", "fail"]
+
+
 def test_the_trials_of_a_compiler_are_no_part_of_the_peak(suite, gpu, check):
     suite.write("""
         import triton, triton.language as tl

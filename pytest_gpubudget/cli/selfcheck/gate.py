@@ -22,7 +22,7 @@ RUNS = {
 }
 #: A slowdown of this much in a plain loop may not pass: twice the default `slowdown`.
 PLAINLY_SLOWER = 0.2
-_OF_A_CHECK = ("verdict", "change", "interval", "p", "message")
+_OF_A_CHECK = ("verdict", "change", "interval", "p", "is_noise", "message")
 
 # One fresh run serves all of a test's measurements, so the three loops share a test.
 _TESTS = """\
@@ -78,7 +78,8 @@ def judge(name: str, run: Record, plain: Record) -> Iterator[Record]:
         elif name != "slowed" and any(c["verdict"] == "fail" for c in found["checks"].values()):
             said, verdict = "fail", "fail"
         elif said == "inconclusive":  # Noise excuses the gate. Fresh runs that broke do not.
-            verdict = "inconclusive" if found["fresh_runs"] or kind == "memory" else "fail"
+            is_noise = check["is_noise"] or found["fresh_runs"] or kind == "memory"
+            verdict = "inconclusive" if is_noise else "fail"
         elif name != "slowed" or said == "fail":
             verdict = "pass"
         else:

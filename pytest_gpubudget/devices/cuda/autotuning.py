@@ -24,7 +24,7 @@ _CONVOLUTIONS = (
 #: What tries kernels after compiling, when they are first run: torch's methods, and Triton's.
 _TUNERS, _TRITON = ("bench", "benchmark_sub_kernels"), "triton.runtime.autotuner"
 #: Several times what seeing a convolution costs: it only ever excuses a slow step.
-_CONVOLUTION_COST_S = 200e-6
+_CONVOLUTION_COST_S = 500e-6
 #: cuDNN has other plans for memory that is aligned to fewer bytes.
 _ALIGNMENT = 32
 
@@ -39,6 +39,16 @@ class Autotuning:
         self._library: torch.library.Library | None = None
         self._tuners: set[str] = set()
         self._shapes: set[object] = set()
+        #: The most that was allocated in a convolution that cuDNN searched for, and after one.
+        self._during = self._after = 0
+
+    @property
+    def searched_bytes(self) -> int:
+        """What the winners' workspaces add to that. A search may have another winner next time."""
+        return self._during - self._after
+
+    def restart(self) -> None:
+        self._during = self._after = 0
 
     @property
     def sees_convolutions(self) -> bool:
@@ -135,15 +145,22 @@ class Autotuning:
         self.overhead_s += _CONVOLUTION_COST_S
         keys = keys.remove(internals.DispatchKey.BackendSelect)
         searches = keys.has(internals.DispatchKey.CUDA) and internals.get_cudnn_benchmark()
-        if searches and not torch.cuda.is_current_stream_capturing():
-            with internals.DisableTorchFunction():
-                shape = (id(operator), _settings(), *map(_describe, args))
-            if shape not in self._shapes:
-                self._shapes.add(shape)
-                # The search empties the cache, so a test that is spared it has to as well.
-                with self._trial(always_empties=True):
-                    operator.redispatch(keys, *args)
-        return operator.redispatch(keys, *args)
+        if not searches or torch.cuda.is_current_stream_capturing():
+            return operator.redispatch(keys, *args)
+        with internals.DisableTorchFunction():
+            shape, device = (id(operator), _settings(), *map(_describe, args)), args[0].device
+        if shape not in self._shapes:
+            self._shapes.add(shape)
+            # The search empties the cache, so a test that is spared it has to as well.
+            with self._trial(always_empties=True):
+                operator.redispatch(keys, *args)
+        card = next(each for each in self._cards if each.device == device)
+        before = card.statistics()["allocated_bytes"]["all"]
+        result = operator.redispatch(keys, *args)
+        after = card.statistics()["allocated_bytes"]["all"]
+        self._during = max(self._during, after["current"] + after["freed"] - before["freed"])
+        self._after = max(self._after, after["current"])
+        return result
 
 
 def _describe(value: Any) -> object:

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 
 import psutil
@@ -152,6 +153,10 @@ class CudaBackend(CardMemory):
     def reset_peaks(self) -> None:
         for each in (self, *self.others):
             each.restart()
+        self._autotuning.restart()
+
+    def describe(self, peaks: Peaks) -> Memory:
+        return replace(super().describe(peaks), searched_bytes=self._autotuning.searched_bytes)
 
     def live_allocations(self) -> int | None:
         return self._statistic("allocation")

@@ -112,7 +112,7 @@ def _excuse(measurement: Measurement, old: MemoryBaseline, excess_bytes: float) 
     now, then = measurement.composition, old.composition
     if now and then and then.has_threads and (now.raced_bytes or 0) > excess_bytes:
         return "peak_of_threads"
-    return None
+    return "peak_of_a_search" if measurement.memory.searched_bytes > excess_bytes else None
 
 
 def _check_reserve(measurement: Measurement, baseline: MemoryBaseline) -> Check | None:
@@ -120,6 +120,7 @@ def _check_reserve(measurement: Measurement, baseline: MemoryBaseline) -> Check 
     memory, then = measurement.memory, baseline.peak_reserved_bytes
     # What the collector, another stream or a thread holds up decides by chance what is free.
     is_chance = bool(baseline.garbage or (memory.source == "measured" and memory.worst))
+    is_chance = is_chance or bool(memory.searched_bytes)  # So do the winners of cuDNN's searches.
     is_chance = is_chance or bool(measurement.composition and measurement.composition.raced_bytes)
     is_unlike = memory.inherited_bytes or _unseen_by(baseline, memory, "reserved")
     if not (then and (now := memory.peak_reserved_bytes)) or is_chance or is_unlike:
