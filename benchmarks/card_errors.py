@@ -1,4 +1,4 @@
-"""Predicted peaks and times against the steps that card_record.py recorded on a real card.
+"""Predicted peaks and times against the steps that were recorded on a real card.
 
     python benchmarks/card_errors.py [--rows] [RECORD.json.gz ...]    # a minute for each
 
@@ -23,7 +23,8 @@ def busy_ms(step):
 def predicted(saved):
     options = ("card_suite.py", "-n2", "--gpu-budget", f"--gpu-budget-gpu={saved['card']}")
     with tempfile.TemporaryDirectory() as folder:
-        names = json.dumps(list(saved["steps"]))
+        names = Path(folder, "names.json")
+        names.write_text(json.dumps(list(saved["steps"])))
         report = run_gate(ROOT / "benchmarks", folder, *options, NAMES=names, OMP_NUM_THREADS=1)
     return {m["name"]: m for test in report["tests"] for m in test["measurements"]}
 
@@ -40,7 +41,10 @@ def errors(real, measurement):
 
 def compare(path, shows_rows):
     saved = json.loads(gzip.decompress(path.read_bytes()))
-    steps, found = saved["steps"], predicted(saved)
+    found = predicted(saved)
+    # A card may lack an operator for a dtype, and some need values or launch no kernel.
+    steps = {n: step for n, step in saved["steps"].items() if step.get("operators") and n in found}
+    steps = {n: step for n, step in steps.items() if busy_ms(step) and found[n]["gpu_time"]}
     print(f"\n{path.name}: {saved['card']}, {saved['versions']}")
     rows = {name: errors(real, found[name]) for name, real in steps.items()}
     if shows_rows:

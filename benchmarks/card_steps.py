@@ -6,6 +6,8 @@ A record refers to them by name, so a case that changes needs a new one.
 import random
 from functools import partial
 
+import card_changes
+import card_operators
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -131,6 +133,8 @@ BUILDERS = {
     "language": language_model,
     "recurrent": partial(sweep, recurrent),
     "convolution": partial(sweep, convolution),
+    "operator": card_operators.build,
+    "change": card_changes.build,
 }
 
 
