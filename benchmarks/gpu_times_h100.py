@@ -1,4 +1,4 @@
-"""Predicted times against those that `gpubudget selfcheck` measured on an H100.
+"""Predicted times against those that `gpubudget selfcheck` measured, by default on an H100.
 
     python benchmarks/gpu_times_h100.py [SELFCHECK.json]    # about a minute
 
@@ -46,7 +46,8 @@ def main():
     for part in ("kernels", "steps"):
         rows, is_within, is_under = [], [], []
         for name, real in saved[part].items():
-            if (time := times.get(name)) and (busy_ms := real["profiled"].get("busy_ms")):
+            if (time := times.get(name)) and "wall_ms" in real["plain"]:
+                busy_ms = real["profiled"].get("busy_ms") or np.nan  # Time may have run out.
                 wall_ms, ours = real["plain"]["wall_ms"], (time["busy_s"][1], time["step_s"][1])
                 errors = ours[0] * 1e3 / busy_ms - 1, ours[1] * 1e3 / wall_ms - 1
                 rows.append((name, busy_ms, errors[0], wall_ms, errors[1]))
@@ -55,8 +56,9 @@ def main():
         headers = (part, "card's work, ms", "error", "step, ms", "error")
         print(tabulate(rows, headers, floatfmt=("", ".3f", "+.0%", ".3f", "+.0%")))
         for title, column in (("card's work", 2), ("step", 4)):
-            median, high = np.percentile([abs(row[column]) for row in rows], [50, 90])
-            print(f"{len(rows)} {part}, {title}: median {median:.1%}, 90th percentile {high:.1%}")
+            known = [abs(row[column]) for row in rows if not np.isnan(row[column])]
+            median, high = np.percentile(known, [50, 90])
+            print(f"{len(known)} {part}, {title}: median {median:.1%}, 90th percentile {high:.1%}")
         print(f"Within the range: {share(is_within)}. Under it: {share(is_under)}\n")
 
 

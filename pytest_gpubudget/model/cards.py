@@ -75,7 +75,7 @@ _KNOWN = (
     (Card("H100", 81008 * MIB, (9, 0), 132, _HOPPERS_CONTEXT, 50 * MIB, 3350), 80),
     (Card("H100 PCIe", 81008 * MIB, (9, 0), 114, _HOPPERS_CONTEXT, 50 * MIB, 2000), 80),
     (Card("H100 NVL", 95330 * MIB, (9, 0), 132, _HOPPERS_CONTEXT, 50 * MIB, 3900), 94),
-    (Card("H200", 143156 * MIB, (9, 0), 132, _HOPPERS_CONTEXT, 50 * MIB, 4800), 141),
+    (Card("H200", 143156 * MIB, (9, 0), 132, _HOPPERS_CONTEXT, 60 * MIB, 4800), 141),
     (Card("B200", 182630 * MIB, (10, 0), 148, cache_bytes=126 * MIB, gb_per_s=8000), 180),
     (Card("RTX 3050 Ti", 3902 * MIB, (8, 6), 20, cache_bytes=2 * MIB, gb_per_s=192), 4),
     (Card("RTX 3060", 12042 * MIB, (8, 6), 28, cache_bytes=3 * MIB, gb_per_s=360), 12),

@@ -1,4 +1,4 @@
-"""Against what `gpubudget selfcheck` recorded on an H100, with torch 2.11."""
+"""Against what `gpubudget selfcheck` recorded on an H100 and an H200, with torch 2.11."""
 
 import json
 import math
@@ -16,7 +16,10 @@ from pytest_gpubudget.model.checks import Against
 from pytest_gpubudget.model.measurement import Run
 from pytest_gpubudget.tracking.internals import RELEASE
 
-SAVED = json.loads((Path(__file__).parents[1] / "data/selfcheck-h100-torch-2.11.json").read_text())
+SAVED, H200 = (
+    json.loads((Path(__file__).parents[1] / f"data/selfcheck-{card}-torch-2.11.json").read_text())
+    for card in ("h100", "h200")
+)
 
 
 def test_predictions_are_the_cards_peaks(tmp_path):
@@ -55,20 +58,42 @@ def test_predicted_work_is_near_the_cards(predicting):
     )
 
 
-def test_calibration_finds_about_the_data_sheet():
-    card = calibration.card_from(SAVED["environment"]["card"], SAVED["context"])
-    assert card.context_bytes == cards.find("H100").context_bytes
-    card = calibration.calibrated(card, SAVED["kernels"])
+@pytest.mark.parametrize(
+    ("saved", "name", "gb_per_s"), [(SAVED, "H100", 3350), (H200, "H200", 4800)]
+)
+def test_calibration_finds_about_the_data_sheet(saved, name, gb_per_s):
+    card = calibration.card_from(saved["environment"]["card"], saved["context"])
+    known = cards.find(name)
+    assert (card.context_bytes, card.cache_bytes) == (known.context_bytes, known.cache_bytes)
+    card = calibration.calibrated(card, saved["kernels"])
     found = card.speeds.fp32, card.speeds.tf32, card.speeds.fp16, card.gb_per_s, card.speeds.bus
-    assert found == pytest.approx((67, 495, 989, 3350, 64), rel=0.15)
+    assert found == pytest.approx((67, 495, 989, gb_per_s, 64), rel=0.15)
 
 
+def test_the_range_reaches_the_steps_of_a_slow_host(predicting):
+    names = ["checkpoint", "attention-flash", "loss-mse"]
+    predicting.write(f"""
+        from pytest_gpubudget.cli.selfcheck.times import STEPS
+
+        @pytest.mark.gpu_budget(gpu="H200", fake=True)
+        @pytest.mark.parametrize("name", {names})
+        def test_it(profiler, name):
+            profiler(STEPS[name](profiler.device), warmup=1, steps=1)
+    """)
+    for name, test in zip(names, predicting.check().tests.values(), strict=True):
+        time, real_ms = test.measurements[0]["gpu_time"], H200["steps"][name]["plain"]["wall_ms"]
+        assert time["least_s"] < real_ms / 1e3 < time["most_s"]
+
+
+@pytest.mark.parametrize("saved", [SAVED, H200], ids=["H100", "H200"])
 @pytest.mark.parametrize("loop", ["card-bound", "launch-bound", "overlapped"])
 @pytest.mark.parametrize(("run", "verdict"), [("unchanged-full-runs", "pass"), ("slowed", "fail")])
-def test_the_time_gate_on_the_cards_runs(loop, run, verdict):
-    (stored,) = SAVED["gate"]["time_baselines"]
+def test_the_time_gate_on_the_cards_runs(saved, loop, run, verdict):
+    if saved is H200 and (loop, verdict) == ("launch-bound", "pass"):
+        verdict = "inconclusive"  # On that host, the baseline's runs took 3.0 to 4.3 ms.
+    (stored,) = saved["gate"]["time_baselines"]
     baseline = decode(json.dumps(stored).encode(), "time").tests["test_time"][loop]
-    found = SAVED["gate"]["runs"][run]["measurements"][loop]
+    found = saved["gate"]["runs"][run]["measurements"][loop]
     samples = timing.TimedRuns(loop, msgspec.convert(found["run"], Run))
     against = Against(baseline.torch)
     for fresh in msgspec.convert(found["fresh_runs"], list[Run]):

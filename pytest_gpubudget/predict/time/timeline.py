@@ -26,7 +26,7 @@ from pytest_gpubudget.tracking.work import MAX_STEPS
 
 #: The real time of the card's work, and that of the host's, over the predicted. The first covers
 #: nine in ten of the published steps. Hosts differ more, and run the user's Python too.
-CARD_RANGE, HOST_RANGE = (0.7, 1.4), (0.1, 1.5)
+CARD_RANGE, HOST_RANGE = (0.7, 1.4), (0.1, 3)
 _MOST_ACCOUNTS, _MOST_DRAWN = 5000, 50_000
 #: A layer counts together with its twins in the other blocks, as `blocks.*.attention`.
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.)")
