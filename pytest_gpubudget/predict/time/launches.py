@@ -254,7 +254,7 @@ def switch_of(operator: Operator) -> Callable[[], Hashable] | None:
 
 def _is_derived(operator: Operator, name: str) -> bool:
     if name in RULES:
-        return name not in solvers.COSTS and not name.startswith(_SOLVERS)
+        return name not in solvers.COSTS and not name.startswith(("_cdist", "_ctc"))
     if operator.syncs or name == "_linalg_check_errors":
         return True
     is_plain = name in CHECKED or torch.Tag.pointwise in operator.func.tags
