@@ -65,23 +65,31 @@ class Operators(TorchDispatchMode):
             return func(*args, **kwargs)
 
 
-def kernels_by_call(profile):
-    """For each record's number: the microseconds of each call, by kernel."""
+def events_of(profile):
+    """By category. "card" has the kernels and copies, under shorter names."""
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         profile.export_chrome_trace(file.name)
         trace = json.loads(Path(file.name).read_text())["traceEvents"]
     events = defaultdict(list)
     for event in trace:
         events[event.get("cat")].append(event)
+    for event in events["kernel"] + events["gpu_memcpy"] + events["gpu_memset"]:
+        name = event["name"].removeprefix("void ").replace("(anonymous namespace)::", "")
+        events["card"].append(event | {"name": name.replace("at::native::", "")[:100]})
+    return events
+
+
+def kernels_by_call(profile):
+    """For each record's number: the microseconds of each call, by kernel."""
+    events = events_of(profile)
     calls = sorted((e["ts"], e["name"]) for e in events["user_annotation"] if e["name"][0] == "#")
     launches = events["cuda_runtime"] + events["cuda_driver"]
     launched = {event["args"].get("correlation"): event["ts"] for event in launches}
     spent = [defaultdict(list) for _ in calls]
-    for event in events["kernel"] + events["gpu_memcpy"] + events["gpu_memset"]:
+    for event in events["card"]:
         if (at := launched.get(event["args"].get("correlation"))) is not None:
-            name = event["name"].removeprefix("void ").replace("(anonymous namespace)::", "")
             call = bisect.bisect(calls, (at, "$")) - 1
-            spent[call][name.replace("at::native::", "")[:100]].append(event["dur"])
+            spent[call][event["name"]].append(event["dur"])
     found = defaultdict(list)
     for (_, label), kernels in zip(calls, spent, strict=True):
         found[int(label[1:])].append(kernels)
@@ -150,6 +158,13 @@ def attempt(name, folder, room):
         return name, {"error": f"{type(error).__name__}: {error}"[:300]}
 
 
+def save(steps, output, *libraries):
+    versions = {module.__name__: module.__version__ for module in (torch, *libraries)}
+    versions |= {"cudnn": torch.backends.cudnn.version()}
+    saved = {"card": torch.cuda.get_device_name(), "versions": versions, "steps": steps}
+    Path(output).write_bytes(gzip.compress(json.dumps(saved, separators=(",", ":")).encode()))
+
+
 def main(cases, output, seconds=1800):
     import timm
     import transformers
@@ -168,10 +183,7 @@ def main(cases, output, seconds=1800):
         for job in jobs:
             job.wait(max(0, deadline - time.monotonic()))
             steps.update([job.get()] if job.ready() else [])
-    versions = {module.__name__: module.__version__ for module in (torch, timm, transformers)}
-    versions |= {"cudnn": torch.backends.cudnn.version()}
-    saved = {"card": torch.cuda.get_device_name(), "versions": versions, "steps": steps}
-    Path(output).write_bytes(gzip.compress(json.dumps(saved, separators=(",", ":")).encode()))
+    save(steps, output, timm, transformers)
     outcomes = Counter(step.get("error", "recorded") for step in steps.values())
     print(f"Of {len(names)} steps: {dict(outcomes)}")
 

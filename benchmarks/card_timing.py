@@ -7,22 +7,18 @@ A wave of processes warms up side by side. Then each has card and host to itself
 """
 
 import gc
-import gzip
-import json
 import multiprocessing
 import os
 import statistics
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import card_changes
 import card_operators
 import card_steps
 import torch
-from card_record import timed
+from card_record import events_of, save, timed
 
 WAVE, WAIT_S = 12, 120
 
@@ -53,17 +49,14 @@ def profiled(step):
         with torch.profiler.record_function("#step"):
             step()
         torch.cuda.synchronize()
-    with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        profile.export_chrome_trace(file.name)
-        events = json.loads(Path(file.name).read_text())["traceEvents"]
-    own = next(e for e in events if e["name"] == "#step" and e["cat"] == "user_annotation")
-    spent, waits = defaultdict(list), 0
-    for event in events:
-        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
-            name = event["name"].removeprefix("void ").replace("(anonymous namespace)::", "")
-            spent[name.replace("at::native::", "")[:100]].append(event["dur"])
-        elif event.get("cat") == "cuda_runtime" and "Synchronize" in event["name"]:
-            waits += own["ts"] <= event["ts"] <= own["ts"] + own["dur"]
+    events, spent = events_of(profile), defaultdict(list)
+    own = next(event for event in events["user_annotation"] if event["name"] == "#step")
+    waits = sum(
+        "Synchronize" in event["name"] and own["ts"] <= event["ts"] <= own["ts"] + own["dur"]
+        for event in events["cuda_runtime"]
+    )
+    for event in events["card"]:
+        spent[event["name"]].append(event["dur"])
     kernels = [(name, len(each), round(sum(each), 1)) for name, each in spent.items()]
     return {"waits": waits, "operators": [{"calls": 1, "kernels": kernels}]}
 
@@ -137,9 +130,7 @@ def main(cases, output, seconds=1800):
             if time.monotonic() > deadline:
                 break
         steps = dict(sorted(results.items()))
-    versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-    saved = {"card": torch.cuda.get_device_name(), "versions": versions, "steps": steps}
-    Path(output).write_bytes(gzip.compress(json.dumps(saved, separators=(",", ":")).encode()))
+    save(steps, output)
     print(dict(Counter(step.get("error", "recorded") for step in steps.values())))
 
 

@@ -101,7 +101,7 @@ def _use(device: object) -> None:
 def _synchronize(*_: object, **__: object) -> None:
     cuda_memory.allocator().synchronize()
     if Tracer.current is not None:
-        Tracer.current.launcher.wait("synchronize")
+        Tracer.current.launcher.wait("synchronize", is_debugged=False)
 
 
 def _record_stream(tensor: torch.Tensor, stream: _Stream) -> None:

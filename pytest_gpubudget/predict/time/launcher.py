@@ -182,8 +182,8 @@ class Launcher:
             yield
             self._backlog.catch_up()
 
-    def wait(self, label: str) -> None:
-        self._happened(self.launches.of_wait(label))
+    def wait(self, label: str, is_debugged: bool = True) -> None:
+        self._happened(self.launches.of_wait(label, is_debugged))
 
     def flush(self, segments: int) -> None:
         for launch in self.launches.of_flush(segments):

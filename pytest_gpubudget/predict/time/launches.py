@@ -47,7 +47,9 @@ _WAITING_SOLVERS = {
 }
 _CUDNN = {"convolution", "convolution_backward", "_rnn", "_rnn_backward"}
 #: Their memory traffic is the least of what they do.
-_SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve", "_cdist", "_ctc")
+_SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve")
+#: Their rules give only the least that they take.
+_AT_LEAST = {*solvers.COSTS, "_cdist_forward", "_cdist_backward", "_ctc_loss", "_ctc_loss_backward"}
 _UNUSUAL = "sparse, nested and subclass tensors"
 _SEARCH = "the search of cudnn.benchmark for new shapes"
 
@@ -215,17 +217,16 @@ class Launches:
         launch.host_reason, launch.not_derived = "autotuning", _SEARCH
         return launch
 
-    def of_wait(self, label: str) -> Launch:
-        return Launch(label, 0.0, {}).waiting(is_debugged=label != "synchronize")
+    def of_wait(self, label: str, is_debugged: bool = True) -> Launch:
+        return Launch(label, 0.0, {}).waiting(is_debugged)
 
     def of_flush(self, segments: int) -> tuple[Launch, Launch]:
         """It waits for the card, which is then idle while segments are freed and requested again.
 
         The call counts even if it frees none, as in a test whose tensors all share one segment.
         """
-        call, freeing = (
-            Launch("empty_cache", s, {}) for s in (self.launch_s, segments * _SEGMENT_S)
-        )
+        call = Launch("empty_cache", self.launch_s, {})
+        freeing = Launch("empty_cache", segments * _SEGMENT_S, {})
         call.waits, call.counts = segments > 0, {"cache_flushes": 1, "segments": segments}
         call.host_reason = freeing.host_reason = "segments"
         return call, freeing
@@ -254,7 +255,7 @@ def switch_of(operator: Operator) -> Callable[[], Hashable] | None:
 
 def _is_derived(operator: Operator, name: str) -> bool:
     if name in RULES:
-        return name not in solvers.COSTS and not name.startswith(("_cdist", "_ctc"))
+        return name not in _AT_LEAST
     if operator.syncs or name == "_linalg_check_errors":
         return True
     is_plain = name in CHECKED or torch.Tag.pointwise in operator.func.tags

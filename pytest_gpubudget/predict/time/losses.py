@@ -1,12 +1,11 @@
 """The kernels of losses and distances."""
 
-import math
 from collections.abc import Iterator
 
 from pytest_gpubudget.predict.time.kernel import Call, Kernel, one_pass, rule, summing, touched
 
 #: The threads that take one pair of points, however few their coordinates.
-_BLOCK = 256
+_THREADS_OF_A_PAIR = 256
 
 
 @rule("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
@@ -39,7 +38,7 @@ def _aligning(call: Call) -> Iterator[Kernel]:
 @rule("_cdist_forward", "_pdist_forward")
 def _distances(call: Call) -> Iterator[Kernel]:
     pairs, coordinates = call.outputs[0].numel(), call.inputs[0].shape[-1]
-    elements = pairs * max(coordinates, _BLOCK)
+    elements = pairs * max(coordinates, _THREADS_OF_A_PAIR)
     yield Kernel("strided", touched(*call.inputs, *call.outputs), elements=elements)
 
 
@@ -47,6 +46,6 @@ def _distances(call: Call) -> Iterator[Kernel]:
 def _distances_backward(call: Call) -> Iterator[Kernel]:
     """It writes out the gradient of every pair, and then sums them."""
     above, points = call.inputs[:2]
-    elements = math.prod((above.numel(), points.shape[-1], 2 if "pdist" in call.given else 1))
+    elements = above.numel() * points.shape[-1] * (2 if "pdist" in call.given else 1)
     yield Kernel("strided", elements * points.element_size(), elements=elements)
     yield Kernel("stream", elements * points.element_size())
