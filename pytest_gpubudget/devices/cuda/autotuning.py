@@ -24,7 +24,7 @@ _CONVOLUTIONS = (
 #: What tries kernels after compiling, when they are first run: torch's methods, and Triton's.
 _TUNERS, _TRITON = ("bench", "benchmark_sub_kernels"), "triton.runtime.autotuner"
 #: Several times what seeing a convolution costs: it only ever excuses a slow step.
-_CONVOLUTION_COST_S = 500e-6
+_CONVOLUTION_COST_S = 200e-6
 #: cuDNN has other plans for memory that is aligned to fewer bytes.
 _ALIGNMENT = 32
 
