@@ -171,7 +171,7 @@ def suite(place):
 
 
 def regressions(place):
-    """These tests keep their tensors on the host, where a prediction follows only the model's."""
+    """These tests keep their tensors on the host."""
     project, is_right = place.source_of("timm"), True
     tests = [
         "python",

@@ -79,11 +79,13 @@ class Backend(Protocol):
     def status(self) -> GpuStatus | None: ...
 
 
-def backend_for(device: torch.device, card: Card | None = None) -> Backend:
+def backend_for(
+    device: torch.device, card: Card | None = None, counts_the_host: bool = False
+) -> Backend:
     """Without a GPU, it predicts for `card` if there is one."""
     if device.type == "cuda":
         return CudaBackend(device)
-    return CpuBackend() if card is None else PredictedBackend(card)
+    return CpuBackend() if card is None else PredictedBackend(card, counts_the_host)
 
 
 def maker_of(backend: Backend) -> Callable[[torch.device], Backend]:

@@ -10,7 +10,7 @@ import torch
 from pytest_gpubudget.devices.tracked import TrackedBackend
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.gpu_time import COMPILED
-from pytest_gpubudget.model.measurement import LineCount, Memory, Peaks, Prediction
+from pytest_gpubudget.model.measurement import LineCount, Memory, OnHost, Peaks, Prediction
 from pytest_gpubudget.predict.composites import autocast
 from pytest_gpubudget.predict.device import bypass
 from pytest_gpubudget.predict.device.graphs.stand_ins import CAPTURE
@@ -35,14 +35,14 @@ _MIXED = "a host tensor met one on the GPU, and is counted there; a real GPU may
 class PredictedBackend(TrackedBackend[Tracer]):
     """Peaks from the allocator model. It runs where `stand_ins.standing_in` is in force."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, counts_the_host: bool = False) -> None:
         super().__init__()
-        self.card = card
+        self.card, self._counts_the_host = card, counts_the_host
         self._tracked_s = 0.0
         self._installed_at: float | None = None
 
     def _begin(self, holdings: Sequence[FixtureTensors]) -> dict[str, int]:
-        self.tracker = tracer = Tracer(self.card)
+        self.tracker = tracer = Tracer(self.card, self._counts_the_host)
         self._retries = 0
         self._redirector = Redirector(tracer)
         self._redirector.before = self._before_function
@@ -108,6 +108,9 @@ class PredictedBackend(TrackedBackend[Tracer]):
     def _hold(self, storages: Sequence[Any]) -> None:
         there = sorted(filter(TAGS.has, storages), key=TAGS.order)
         self.tracker.put((storage, storage.nbytes()) for storage in there)
+        if self.tracker.holds_the_host:
+            record = self.tracker.ledger.storage_of
+            self.tracker.hold(record(each, each.nbytes(), each.device.type) for each in storages)
 
     @property
     def restarts(self) -> int:  # type: ignore[override]
@@ -136,6 +139,8 @@ class PredictedBackend(TrackedBackend[Tracer]):
             reason, reserved = "cudaMallocAsync's pools are not modelled", None
         process = reserved and reserved + card.context_bytes
         figures = dict(zip(missing, (allocated, reserved, process), strict=True))
+        fits = (reserved or allocated) <= allocator.capacity if allocated else None
+        on_host = self._on_host() if allocated else None
         return Memory(
             allocated,
             reserved,
@@ -155,11 +160,12 @@ class PredictedBackend(TrackedBackend[Tracer]):
                 gpu=card.name,
                 gpu_memory_bytes=card.memory_bytes,
                 context_bytes=card.context_bytes,
-                fits=(reserved or allocated) <= allocator.capacity if allocated else None,
+                fits=fits if fits or on_host != "tensors" else None,
                 not_derived=tuple(sorted(tracer.requests.not_derived)),
                 error_range=None if tracer.requests.not_derived or not allocated else ERROR_RANGE,
                 rules=RULES,
                 assumed=self._assumed(),
+                on_host=on_host,
                 lacks_speeds=card.speeds is None,
                 below_bytes=tracer.requests.mark.allocated - tracer.requests.least_bytes,
                 above_bytes=max(0, tracer.requests.most_bytes - (allocated or 0)),
@@ -167,8 +173,15 @@ class PredictedBackend(TrackedBackend[Tracer]):
         )
 
     def _assumed(self) -> tuple[str, ...]:
+        if self.tracker.holds_the_host:
+            return ()  # Most of a suite may be so, which the summary says once.
         lines = {_UNMOVED: self.tracker.unmoved_model, _MIXED: self.tracker.mixed}
         return tuple(f"{what}, at {line}" for what, line in lines.items() if line)
+
+    def _on_host(self) -> OnHost | None:
+        if not self.tracker.holds_the_host:
+            return None
+        return "tensors" if self.tracker.unmoved_model is None else "model and tensors"
 
     def overhead_s(self) -> float:
         """All of the time: other kernels run than in a plain step."""

@@ -200,7 +200,7 @@ class Trial:
         if now and then and now.has_set_up and not then.has_set_up:
             judgement.not_checked.append(Finding("lone_step"))
             return
-        if baseline is None:
+        if baseline is None or placement.only_handles_data(measurement, then):
             return
         self.chance[name] = batches.chance_of_a_slowdown(measurement, baseline)
         checks = []

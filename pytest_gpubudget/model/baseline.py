@@ -155,6 +155,8 @@ class MemoryBaseline(_Stored, frozen=True):
     leak_bytes: dict[Literal["device", "host"], Bytes] | None = None
     #: Whether the peaks include `Memory.earlier_bytes`.
     counts_earlier: bool = False
+    #: Whether they include what `Prediction.on_host` names.
+    counts_the_host: bool = False
     #: As in `Prediction`; None for the first version, and for peaks that are not predicted.
     rules: _Several | None = None
     garbage: GarbageBaseline | None = None

@@ -21,6 +21,7 @@ from pytest_gpubudget.model.details import (
 from pytest_gpubudget.model.gpu_time import GpuTime
 
 Source = Literal["measured", "predicted", "cpu"]
+OnHost = Literal["tensors", "model and tensors"]
 Metric = Literal["allocated", "reserved", "process"]
 
 #: A time or a size. A saved report that has another is refused.
@@ -105,6 +106,8 @@ class Prediction:
     above_bytes: int = 0
     #: What was counted on the card though the code never put it there.
     assumed: tuple[str, ...] = ()
+    #: What an unmarked test has, if it puts nothing on the device. The peaks count all of it.
+    on_host: OnHost | None = None
     #: It is a card of the user's own, for which no time can be predicted.
     lacks_speeds: bool = False
 
@@ -159,6 +162,10 @@ class Memory(Peaks):
     def why_no(self, metric: Metric) -> str:
         """For a peak that is None. A report that someone has edited may not say."""
         return self.unavailable.get(metric, "it is not in the report")
+
+    @property
+    def on_host(self) -> OnHost | None:
+        return self.prediction.on_host if self.prediction else None
 
     @property
     def efficiency(self) -> float | None:

@@ -82,7 +82,9 @@ class Observer(ABC):
         from pytest_gpubudget.devices.backend import backend_for, resolve_device
 
         device = resolve_device("cpu") if settings.fake else self.get_device()
-        return backend_for(device, settings.gpu)
+        # A ceiling is for the card, where a dataset need not be. Growth can tell either way.
+        counts_the_host = marker.is_unmarked(item) and settings.budget_bytes is None
+        return backend_for(device, settings.gpu, counts_the_host)
 
     def new_meter(self, item: pytest.Item) -> Meter:
         """For a further run of a test."""

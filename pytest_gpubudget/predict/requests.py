@@ -48,17 +48,20 @@ class Requests:
         self.least_bytes = self.most_bytes = self.allocator.allocated
         self._ledger.reset_peak()
 
-    def start_again(self, counted: list[Storage]) -> None:
+    def start_again(self, storages: list[Storage]) -> None:
         """As if these had never been on the card."""
-        for storage in counted:
+        for storage in storages:
             self._free(storage.block)
-            storage.block, storage.counted_bytes = None, -1
+            storage.block = None
         self.release_workspaces()
         self.allocator.synchronize()
         self.allocator.empty_cache()
         self.allocator.reset(self.users_mark)
         self.reset_peaks()
+        for peak in self._ledger.watchers:
+            peak.move(self._ledger.live_bytes, self._ledger.count)
         self.not_derived.clear()
+        self._has_allocated = False
 
     def work_off(self, records: list[tuple[Any, ...]]) -> None:
         """Each is one of the three methods below, and its arguments."""

@@ -26,6 +26,7 @@ from pytest_gpubudget.predict.kernels.plan import NO_PLAN
 from pytest_gpubudget.predict.requests import Request, Requests
 from pytest_gpubudget.predict.time.launcher import Launcher
 from pytest_gpubudget.predict.time.launches import Invocation, switch_of
+from pytest_gpubudget.predict.unmoved import UnmovedModels
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import frames, internals
@@ -81,7 +82,7 @@ class Tracer(Tracker):
     #: Of the test that is running, for code that asks the redirected device about its memory.
     current: Tracer | None = None
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, holds_the_host: bool = False) -> None:
         super().__init__()
         self.card = card
         self.composites = Composites(card, self.would_run_there)
@@ -100,6 +101,9 @@ class Tracer(Tracker):
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: While the test has put nothing on the device, a model that it uses is taken to be there.
         self.assumes_the_model = True
+        self._models = UnmovedModels()
+        #: Until then, the host's other tensors take blocks too, though nothing runs on the card.
+        self.holds_the_host = holds_the_host
         #: How often what was counted so far has turned out to be the host's.
         self.restarts = 0
         self._has_own_weights = False
@@ -158,11 +162,20 @@ class Tracer(Tracker):
 
     def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
         with internals.DisableTorchFunction():
-            for tensor in tensors:
-                for owner, _ in memory_of(tensor):
-                    if self.has(owner):
-                        return True
-            return self.assumes_the_model and any(tensor.requires_grad for tensor in tensors)
+            if self._has_any(tensors):
+                return True
+            if not self.assumes_the_model:
+                return False
+            return any(tensor.requires_grad for tensor in tensors) or (
+                self._assume_the_running_model() and self._has_any(tensors)
+            )
+
+    def _has_any(self, tensors: Sequence[Tensor]) -> bool:
+        for tensor in tensors:
+            for owner, _ in memory_of(tensor):
+                if self.has(owner):
+                    return True
+        return False
 
     def are_the_hosts(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the code has left them there, though it uses the device. Wrappers do not tell."""
@@ -204,25 +217,50 @@ class Tracer(Tracker):
         if not self.assumes_the_model or self.mixed is not None:
             return
         self.assumes_the_model = False
-        if self.unmoved_model is None:
-            return
-        self.unmoved_model = None
-        self.settle()
-        self.requests.start_again(self._counted()[::-1])
-        self.restarts += 1
+        if self.unmoved_model is not None or self.holds_the_host:
+            self.unmoved_model = None
+            self._start_again()
+
+    def see_asked(self) -> None:
+        """A test that asks about the card's memory means the card, and the host's is left out."""
+        if self.holds_the_host and self.unmoved_model is None:
+            self._start_again()
+
+    def _start_again(self) -> None:
+        with self._lock:
+            self.settle()
+            storages = list(self.ledger.storages.values())[::-1]
+            self.requests.start_again([each for each in storages if each.block is not None])
+            for each in storages:
+                each.counted_bytes, each.held_bytes = -1, 0
+            if self.holds_the_host:
+                self.holds_the_host, self.ledger.garbage.collected_bytes = False, 0
+            self.restarts += 1
+
+    def hold(self, storages: Iterable[Storage]) -> None:
+        """Gives blocks to those that are on the host."""
+        new = []
+        for each in storages:
+            if (
+                each.counted_bytes < 0
+                and each.held_bytes != each.size_bytes
+                and each.device == "cpu"
+            ):
+                each.held_bytes = each.size_bytes
+                new.append((each, each.size_bytes))
+        at = self.origins.phase(), STREAM.number, True
+        self._request((Requests.carry_out, NO_PLAN, new, at))
 
     def reset_peaks(self) -> None:
         self.settle()
         self.requests.reset_peaks()
 
-    def _counted(self) -> list[Storage]:
-        return [each for each in list(self.ledger.storages.values()) if each.counted_bytes >= 0]
-
     def memory(self) -> list[Owned]:
         """All that the code has put on the device, in the order in which it came there."""
         self.settle()
         live = self.ledger.live
-        counted = sorted(self._counted(), key=lambda each: live.get(each.block, (0,))[0])
+        counted = [each for each in list(self.ledger.storages.values()) if each.counted_bytes >= 0]
+        counted.sort(key=lambda each: live.get(each.block, (0,))[0])
         found = [(storage(), storage.counted_bytes) for storage in counted]
         return [pair for pair in found if pair[0] is not None and self.was_given(pair[0])]
 
@@ -311,6 +349,8 @@ class Tracer(Tracker):
         price = operator.pricing
         if not on_device:
             known, price = Known(), price and self.launcher.crossing
+            if self.holds_the_host:
+                self.hold(storage for _, storage in inputs + outputs)
         else:
             plan = None
             if ledger.has_seen_unusual and (
@@ -374,6 +414,11 @@ class Tracer(Tracker):
         tagged = [storage for _, storage in inputs if TAGS.has(storage())]
         if self.assumes_the_model and (CALL.on_device or tagged):
             self._stop_assuming()
+        named = CALL.on_device
+        if self.assumes_the_model and not operator.is_view:
+            is_unplaced = named is False or any(each.counted_bytes < 0 for _, each in inputs)
+            if is_unplaced and self._assume_the_running_model() and self.mixed is None:
+                named = None if named is None else True  # It names the device of such a tensor.
         for tensor, storage in inputs:
             if storage.counted_bytes >= 0 or TAGS.has(storage()):
                 on_device = True
@@ -387,8 +432,8 @@ class Tracer(Tracker):
         if not inputs:
             owners = (owner for each in tensors_in(CALL.args) for owner, _ in memory_of(each))
             is_own = is_own or any(map(self.was_given, owners))
-        if CALL.on_device is not None:
-            return CALL.on_device, is_own
+        if named is not None:
+            return named, is_own
         if not uses and not tensors_in(args):  # Such as a buffer that a function makes for itself.
             return self.would_run_there(tensors_in(CALL.args)), is_own
         if operator.name in _CROSSING:
@@ -414,6 +459,18 @@ class Tracer(Tracker):
                 self.assumes_the_model |= is_output and not self._has_own_weights
             self._enter(storage, True)
 
+    def _assume_the_running_model(self) -> bool:
+        """Counts it and its arguments, as if the test had moved them. False outside a model."""
+        if (tensors := self._models.in_use()) is None:
+            return False
+        self.unmoved_model = self.unmoved_model or frames.users_line()
+        with self._lock:
+            self._note_deaths()
+            for _, storage in self.ledger.look_at(tensors):
+                if storage.device == "cpu":
+                    self._enter(storage, True)
+        return True
+
     def _uses_unmoved_weight(self, operator: Operator, tensor: Tensor, owner: object) -> bool:
         if type(tensor) is Parameter or (tensor.requires_grad and tensor.is_leaf):
             self._weights[id(owner)] = owner
@@ -427,10 +484,12 @@ class Tracer(Tracker):
         if storage.counted_bytes != storage.size_bytes:
             if storage.counted_bytes < 0:
                 storage.is_inferred = is_inferred
-            storage.counted_bytes = storage.size_bytes
-            at = self.origins.phase(), STREAM.number, True
-            requests = [(storage, storage.size_bytes)]
-            self._request((Requests.carry_out, NO_PLAN, requests, at))
+            storage.counted_bytes, held_bytes = storage.size_bytes, storage.held_bytes
+            storage.held_bytes = 0
+            if not held_bytes or held_bytes != storage.size_bytes:
+                at = self.origins.phase(), STREAM.number, True
+                requests = [(storage, storage.size_bytes)]
+                self._request((Requests.carry_out, NO_PLAN, requests, at))
 
 
 def _as_planned(

@@ -91,6 +91,10 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "chance: {figures}. A budget (mb=) still applies",
     "peak_of_a_search": "Memory grew, but by no more than the workspace that cudnn.benchmark "
     "chose, which can be another in each run: {figures}. A budget (mb=) still applies",
+    "peak_of_the_host": "Memory grew, but the test puts nothing on the GPU and has no marker, so "
+    "all its tensors count, and in {other} they did not: {figures}",
+    "all_on_the_host": "The test puts nothing on the GPU, so all its tensors count as if they were "
+    "there.",
     "growth_fails": "Growth fails from {size:size}.{accept}",
     "more_parameters": "The rules of prediction have changed too, but the model's parameters are "
     "×{ratio:.1f}.",

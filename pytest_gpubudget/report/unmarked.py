@@ -22,10 +22,14 @@ def shortlist(document: Json) -> Json:
 def lines(document: Json) -> Iterator[str]:
     if idle := document.get("without_tensors"):
         yield f"{counted(idle, 'test')} used no tensor on the device, and stored nothing."
+    if on_host := sum(bool(_on_host(test)) for test in document["tests"]):
+        tests = counted(on_host, "test")
+        yield f"In {tests} that put nothing on the GPU, all tensors count as if they were there."
     largest: dict[str, int] = {}  # By function, as that is what a marker is put on.
     for test in sorted(document["tests"], key=_peak, reverse=True):
         is_open = test.get("unmarked") and not test["budget_bytes"] and test["outcome"] == "passed"
-        if is_open and _peak(test):
+        # A marked test counts only its model, of what is on the host.
+        if is_open and _peak(test) and _on_host(test) != "tensors":
             largest.setdefault(test["nodeid"].partition("[")[0], _peak(test))
     for name, peak in list(largest.items())[:_SUGGESTED]:
         marker = f"@pytest.mark.gpu_budget(mb={first_budget_mb(peak)})"
@@ -40,6 +44,11 @@ def first_budget_mb(peak_bytes: int) -> int:
 
 def _peak(test: Json) -> int:
     return max((peak_of(test, each)[0] or 0 for each in test["measurements"]), default=0)
+
+
+def _on_host(test: Json) -> str | None:
+    predictions = (each["memory"].get("prediction") or {} for each in test["measurements"])
+    return next((each.get("on_host") for each in predictions), None)
 
 
 def _is_quiet(test: Json) -> bool:

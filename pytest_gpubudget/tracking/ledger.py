@@ -42,7 +42,7 @@ class Storage(weakref.ref[Any]):
     __slots__ = (
         *("key", "number", "device", "size_bytes", "counted_bytes", "block", "is_inferred"),
         *("site", "category", "operator", "dtype", "shape", "is_extended", "tensor"),
-        *("was_collected", "thread"),
+        *("was_collected", "thread", "held_bytes"),
     )
     key: int
     #: In the order in which they were first seen.
@@ -55,6 +55,8 @@ class Storage(weakref.ref[Any]):
     #: On a predicted GPU: the allocator's block, and whether it is there only as it was needed.
     block: Any
     is_inferred: bool
+    #: Its bytes, if it has a block though it is the host's.
+    held_bytes: int
     #: Where it came from. Its category may only turn out later.
     site: CallSite
     category: Category
@@ -156,7 +158,8 @@ class Ledger:
         storage = Storage(owner, self._on_death)
         storage.key = key = id(owner)
         storage.number = self.seen = self.seen + 1
-        storage.device, storage.counted_bytes, storage.thread = device, -1, get_ident()
+        storage.device, storage.thread = device, get_ident()
+        storage.counted_bytes, storage.held_bytes = -1, 0
         storage.site, storage.category, storage.operator = _UNSEEN, "inputs", ""
         storage.block = storage.dtype = storage.tensor = None
         storage.is_inferred = storage.is_extended = False
@@ -166,7 +169,8 @@ class Ledger:
         return storage
 
     def _note_death(self, storage: Any) -> None:
-        if self.storages.pop(storage.key, None) is not None and storage.counted_bytes >= 0:
+        is_known = self.storages.pop(storage.key, None) is not None
+        if is_known and (storage.counted_bytes >= 0 or storage.held_bytes):
             storage.was_collected = self.garbage.is_collecting
             self.freed.append(storage)
 

@@ -191,3 +191,80 @@ def test_a_revision_is_measured_without_markers_too(suite):
     result.assert_outcomes(passed=2, failed=1)
     verdicts = {name: test.verdicts["memory"] for name, test in result.tests.items()}
     assert verdicts == {"test_same": "pass", "test_grows": "fail"}
+
+
+ON_THE_HOST = """
+    fused = nn.functional.scaled_dot_product_attention
+
+    def attend(x):
+        if knob("SCORES", 0):
+            return (x @ x.mT).softmax(-1) @ x
+        if knob("HEADS", 0):
+            return torch.cat([fused(each, each, each) for each in x[:, None]])
+        return fused(x, x, x)
+
+    def collate(rows):
+        if knob("ROWS", 0):
+            return torch.stack([row * 2 for row in rows if row[0].item() < 9])
+        return rows * 2
+
+    def test_function():
+        attend(torch.ones(16, 1, 512, 8))
+
+    def test_data():
+        collate(torch.ones(64, 8))
+
+    def test_model():
+        batch = torch.ones(1024, 1024)
+        noise = batch.repeat(int(knob("COPIES", 1)), 1)
+        nn.Linear(1024, 1024)(batch + noise[:1024].mean()).sum().backward()
+"""
+
+
+def test_a_suite_that_stays_on_the_host_is_guarded_with_no_setting(predicting):
+    predicting.write(ON_THE_HOST)
+    updated = predicting.update(ALL)
+    assert "In 3 tests that put nothing on the GPU, all tensors count" in updated.text
+    assert "warning" not in updated.text
+    (suggested,) = (line for line in updated.outlines if line.startswith("A first budget"))
+    assert "test_model" in suggested  # The others would be inconclusive with a marker.
+    predicting.check(ALL, "--gpu-budget-strict", ROWS=1).assert_outcomes(passed=3)
+
+    grown = predicting.check(ALL, SCORES=1, COPIES=3)
+    assert [test.verdicts["memory"] for test in grown.tests.values()] == ["fail", "pass", "fail"]
+    assert grown.tests["test_model"].peak - updated.tests["test_model"].peak == 8
+    assert "(x @ x.mT).softmax(-1) @ x" in grown.text and "batch.repeat(" in grown.text
+    assert "so all its tensors count as if they were there" in grown.text
+    assert predicting.check(ALL, HEADS=1).tests["test_function"].verdicts["work"] == "fail"
+
+
+def test_the_host_counts_only_for_an_unmarked_test_that_never_means_the_card(predicting):
+    predicting.write("""
+        pytestmark = [pytest.mark.gpu_budget] if knob("MARKED", 0) else []
+
+        def train(device):
+            dataset, model = torch.ones(2**14, 1024), nn.Linear(1024, 1024).to(device)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(3):
+                model(dataset[:64].clone().to(device)).sum().backward()
+                optimizer.step()
+
+        def test_on_the_card(): train("cuda")
+        def test_on_the_host(): train("cpu")
+
+        def test_reads_the_memory():
+            weight = mib(8)
+            before = torch.cuda.memory_allocated()
+            weight = weight.cuda()
+            assert torch.cuda.memory_allocated() - before == 8 * 2**20
+    """)
+    marked, unmarked = predicting.update(MARKED=1), predicting.check(ALL)
+    unmarked.assert_outcomes(passed=3)
+    for name in ("test_on_the_card", "test_reads_the_memory"):
+        (then,), (now,) = (result.tests[name].measurements for result in (marked, unmarked))
+        assert then["memory"] == now["memory"]
+        assert [s["peak_bytes"] for s in then["series"]] == [s["peak_bytes"] for s in now["series"]]
+    on_the_host = unmarked.tests["test_on_the_host"]
+    assert on_the_host.peak - marked.tests["test_on_the_host"].peak == pytest.approx(64, abs=0.1)
+    assert on_the_host.verdicts["memory"] == "inconclusive"
+    predicting.check(ALL, "-o", "gpubudget_mb=40").assert_outcomes(passed=3)

@@ -192,6 +192,43 @@ def test_a_model_whose_trainer_chose_the_cpu_counts_and_its_dataset_does_not(pre
     assert [test.peak for test in predicting.check(ROWS=8192).tests.values()] == peaks
 
 
+def test_a_model_that_was_never_moved_has_the_figures_of_one_that_was(predicting):
+    predicting.write("""
+        class Neighbours(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.unused_head = nn.Linear(3, 32), nn.Linear(1024, 1024)
+            def forward(self, batch):
+                x = batch["points"]
+                return self.layer(x[torch.cdist(x, x).topk(8).indices])
+
+        class Unrolled(nn.Linear):
+            def forward(self, batch):
+                outputs = torch.zeros(500, 2000, 3, device=batch["points"].device)
+                outputs[0] = super().forward(batch["points"])
+                return outputs
+
+        class Dropping(nn.Linear):
+            def forward(self, batch):
+                return super().forward(nn.functional.dropout(batch["points"].expand(400, -1, -1)))
+
+        MODELS = [Neighbours, lambda: Unrolled(3, 3), lambda: Dropping(3, 1)]
+
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize("make", MODELS)
+        @pytest.mark.parametrize("device", ["cuda", "cpu"])
+        def test_it(make, device):
+            model, batch = make().to(device), {"points": torch.rand(2000, 3).to(device)}
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(3):
+                model(batch).sum().backward()
+                optimizer.step()
+    """)
+    tests = list(predicting.check().tests.values())
+    figures = [(test.peak, test.measurements[0]["gpu_step_ms"]) for test in tests]
+    assert figures[3:] == figures[:3]
+
+
 def test_fixtures_count_by_where_they_put_things_in_any_order(predicting):
     predicting.write("""
         @pytest.fixture(scope="session")

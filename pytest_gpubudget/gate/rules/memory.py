@@ -92,12 +92,13 @@ def _check(
     if verdict == "fail" and not is_chance:
         if excuse := _excuse(measurement, baseline, peak - old - threshold):
             return result("inconclusive", Finding(excuse, figures=figures), is_noise=True)
-        notes = (Finding("growth_fails", size=threshold),)
-        failed = result("fail", Finding("grew", figures=figures), notes=notes)
+        notes = [Finding("all_on_the_host")] if memory.on_host else []
+        notes.append(Finding("growth_fails", size=threshold))
+        failed = result("fail", Finding("grew", figures=figures), notes=tuple(notes))
         return budgets.with_circumstances(failed, memory, peak - old - threshold + 1)
     if missed := memory.incomplete or memory.elsewhere:
         return result("inconclusive", Finding("uncompared", why=missed))
-    judges_reserve = metric == "allocated" and not is_shuffled
+    judges_reserve = metric == "allocated" and not (is_shuffled or memory.on_host)
     if judges_reserve and (failed_in_reserve := _check_reserve(measurement, baseline)):
         return failed_in_reserve
     if verdict == "improved" and not is_chance:
@@ -107,6 +108,8 @@ def _check(
 
 def _excuse(measurement: Measurement, old: MemoryBaseline, excess_bytes: float) -> str | None:
     """What may have put the peak that far past the threshold by chance."""
+    if measurement.memory.on_host and not old.counts_the_host:
+        return "peak_of_the_host"
     if batches.added_bytes(measurement, old) > excess_bytes:
         return "peak_of_other_batches"
     now, then = measurement.composition, old.composition
@@ -155,7 +158,8 @@ def update(
         all(_same(old.peak(m), new.peak(m), settings) for m in get_args(Metric))
         or (old.garbage and _only_garbage_moved(measurement, old))
     ):
-        new = replace(old, counts_earlier=new.counts_earlier, garbage=old.garbage or new.garbage)
+        counts = {"counts_earlier": new.counts_earlier, "counts_the_host": new.counts_the_host}
+        new = replace(old, garbage=old.garbage or new.garbage, **counts)
     metric = _shared_metric(memory, old or new, settings)
     before, after = old.peak(metric) if old else None, new.peak(metric) or 0
     reason = "memory_new" if not before else "memory_kept" if after == before else "memory_moved"
@@ -180,6 +184,7 @@ def baseline_of(measurement: Measurement, settings: Settings, torch: str) -> Mem
         # It includes the CUDA context, which differs between drivers: only on request.
         memory.peak_process_bytes if settings.metric == "process" else None,
         counts_earlier=memory.earlier_bytes is not None,
+        counts_the_host=memory.on_host is not None,
         rules=rules if rules > 1 else None,
         garbage=_garbage_of(measurement),
     )

@@ -6,7 +6,7 @@ host would be a gain, and one that is brought to the card a loss.
 
 from pytest_gpubudget.gate.rules import steps
 from pytest_gpubudget.model.baseline import WorkBaseline
-from pytest_gpubudget.model.measurement import VIEWS, Work
+from pytest_gpubudget.model.measurement import VIEWS, Measurement, Work
 
 
 def share_brought_over(now: Work | None, old: WorkBaseline | None) -> float:
@@ -28,6 +28,12 @@ def _on_the_card(work: Work | WorkBaseline) -> dict[str, float]:
     amounts: dict[str, float] = {name: count.median for name, count in work.counts.items()}
     amounts["operators"] = sum(calls for name, calls in work.calls.items() if name not in VIEWS)
     return amounts | {name: amounts[name] - own for name, own in work.on_host.items()}
+
+
+def only_handles_data(now: Measurement, old: WorkBaseline | None) -> bool:
+    """On the host, with no model and no product before or now, as a collate function does."""
+    flops = (each.counts["flops"].high for each in (now.work, old) if each)
+    return now.memory.on_host == "tensors" and not any(flops)
 
 
 def without_moves(changes: dict[str, steps.Change]) -> dict[str, steps.Change]:

@@ -99,8 +99,9 @@ def _use(device: object) -> None:
 
 
 def _synchronize(*_: object, **__: object) -> None:
-    cuda_memory.allocator().synchronize()
     if Tracer.current is not None:
+        Tracer.current.settle()
+        Tracer.current.allocator.synchronize()
         Tracer.current.launcher.wait("synchronize", is_debugged=False)
 
 
