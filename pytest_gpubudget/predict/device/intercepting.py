@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
+from pytest_gpubudget.predict import warned
 from pytest_gpubudget.predict.device.redirector import Redirector, Where, check_card, meaning
 from pytest_gpubudget.system.patching import added, in_new_threads, patched
 from pytest_gpubudget.tracking import internals
@@ -87,6 +88,7 @@ def redirected_by(redirector: Redirector) -> Iterator[None]:
             stack.enter_context(_inside_torch())
         stack.enter_context(patched(Redirector, "current", redirector))
         stack.enter_context(function_mode(_Mode))
+        stack.enter_context(warned.at_their_callers())
         yield
 
 
