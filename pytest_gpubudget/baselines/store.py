@@ -45,6 +45,12 @@ class Store:
         """One test's baselines. Each file is read once."""
         return self._file(self.path(key), key.kind).tests.get(key.nodeid.partition("::")[2], {})
 
+    def cases(self, key: Key) -> dict[str, Entry]:
+        """By node id, those of all the cases of its function."""
+        module, _, test = key.nodeid.partition("::")
+        tests, start = self._file(self.path(key), key.kind).tests, test.partition("[")[0] + "["
+        return {f"{module}::{name}": each for name, each in tests.items() if name.startswith(start)}
+
     def entries(self, kind: FileKind, environment: str) -> dict[str, Entry]:
         """By node id, from the files that can be read."""
         folder = self.root / kind / _safe(environment)

@@ -23,8 +23,10 @@ class EarlierReport:
         judgement, before, then = trial.judgement, self.before, self.then
         trial.old_profile = lambda of: time.baseline_of(p) if (p := before[of].profile) else None
         for each in judgement.measurements:
-            if (other := before.get(each.name)) is None:
-                judgement.add(Check("memory", "no-baseline", Finding("not_in_report"), each.name))
+            other = before.get(each.name)
+            if other is None or each.is_another_case_than(other.numbered):
+                finding = Finding("other_case" if other else "not_in_report")
+                judgement.add(Check("memory", "no-baseline", finding, each.name))
                 trial.check_leak(each)
                 continue
             if (kind := memory_kind(other, then)) != memory_kind(each, self.now):

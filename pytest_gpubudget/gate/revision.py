@@ -21,6 +21,9 @@ def check(trial: Trial) -> None:
     except RunError as error:
         _not_compared(trial, "inconclusive", Finding("revision_failed", why=str(error)))
         return
+    if any(m.is_another_case_than(old.numbered) for m in judgement.measurements for old in found):
+        _not_compared(trial, "no-baseline", Finding("other_case"))
+        return
 
     def old_profile(name: str) -> ProfileBaseline | None:
         sides = trial.instrumented([m for m in found if m.name == name], revision=True)

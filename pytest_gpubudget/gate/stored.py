@@ -14,7 +14,7 @@ from pytest_gpubudget.gate.trial import Judgement, Trial
 from pytest_gpubudget.model.baseline import Entry, FileKind, MemoryBaseline, TimeBaseline
 from pytest_gpubudget.model.checks import Check, Finding, Strictness
 from pytest_gpubudget.model.errors import BaselineError
-from pytest_gpubudget.model.measurement import Manner, Measurement
+from pytest_gpubudget.model.measurement import Manner, Measurement, Numbered
 
 
 def key_for(kind: FileKind, environment: Mapping[str, Any], nodeid: str) -> Key:
@@ -36,10 +36,17 @@ class StoredBaselines:
 
     def _load(self, trial: Trial, key: Key) -> dict[str, Any] | None:
         try:
-            return self.store.get(key)
+            return {} if self._is_another_cases(trial) else self.store.get(key)
         except BaselineError as error:
             trial.judgement.add(Check(key.kind, "fail", Finding("text", text=str(error))))
             return None
+
+    def _is_another_cases(self, trial: Trial) -> bool:
+        """Whether what is stored under its id is that of a case which has moved."""
+        with suppress(BaselineError):  # Judging reports it.
+            old = _numbered(self.store.get(self._key("memory")))
+            return any(each.is_another_case_than(old) for each in trial.judgement.measurements)
+        return False
 
     def manners(self) -> dict[str, Manner]:
         """For the first look, which can clear a test only if it is timed as the baseline was."""
@@ -108,6 +115,8 @@ class StoredBaselines:
         """Whose baselines a test without its own takes over, if it does much the same work."""
         key = self._key("memory")
         with suppress(BaselineError):  # Judging reports it.
+            if former := self._former_number(trial):
+                return former
             if self.store.get(key) or (former := self.find_former(key)) is None:
                 return None
             old: dict[str, Any] = self.store.get(key._replace(nodeid=former))
@@ -116,6 +125,13 @@ class StoredBaselines:
             if pairs and all(not (a and b) or _alike(a.calls, b.calls) for a, b in pairs):
                 return former
         return None
+
+    def _former_number(self, trial: Trial) -> str | None:
+        """The id that these parameters had, if pytest numbered them otherwise then."""
+        own = next((m.numbered.own for m in trial.judgement.measurements if m.numbered), None)
+        cases = self.store.cases(self._key("memory")) if own else {}
+        same = [name for name, entry in cases.items() if (n := _numbered(entry)) and n.own == own]
+        return same[0] if same and self.nodeid not in same else None
 
     def update(self, trial: Trial) -> None:
         former = self._former_id(trial)
@@ -157,6 +173,10 @@ class StoredBaselines:
             _record_times(trial, _from_fresh_runs(times), trial.slowdown)
         elif times is not None:
             _record_coarsely(trial, times)
+
+
+def _numbered(entry: Mapping[str, Any]) -> Numbered | None:
+    return next((baseline.numbered for baseline in entry.values()), None)
 
 
 def _from_fresh_runs(times: Mapping[str, Any]) -> dict[str, TimeBaseline]:
@@ -219,7 +239,7 @@ def _exact_baseline(
     if is_outdated and result and result.verdict == "pass":
         new, old = memory.baseline_of(measurement, settings, torch), None
     counters = old.work if old else None
-    new = new and replace(new, formerly=formerly)
+    new = new and replace(new, formerly=formerly, numbered=measurement.numbered)
     if new is not None and settings.work is not None and measurement.work is not None:
         counters, result = work.update(
             measurement.name, measurement.work, settings.work, counters, torch

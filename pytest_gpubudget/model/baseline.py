@@ -14,6 +14,7 @@ from pytest_gpubudget.model.measurement import (
     HostCounter,
     Manner,
     Metric,
+    Numbered,
 )
 
 FileKind = Literal["memory", "time"]
@@ -162,6 +163,7 @@ class MemoryBaseline(_Stored, frozen=True):
     garbage: GarbageBaseline | None = None
     #: The id that the test had before it was renamed, which no other test is then matched to.
     formerly: str | None = None
+    numbered: Numbered | None = None
 
     def peak(self, metric: Metric) -> int | None:
         figure: int | None = getattr(self, f"peak_{metric}_bytes")

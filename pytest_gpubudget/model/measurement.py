@@ -320,6 +320,15 @@ class Work:
         return self.steps == 1 and not self.is_second
 
 
+class Numbered(NamedTuple):
+    """A case of a test whose id only gives its position, as `shape0` does."""
+
+    #: Digests of its parameters, and of all the numbered ones of its function, and their number.
+    own: str
+    among: str
+    size: int
+
+
 @dataclass(frozen=True)
 class Measurement:
     """All that was found out about one measuring call, or about a test's body."""
@@ -360,6 +369,13 @@ class Measurement:
     distributed: Distributed | None = None
     #: The same measurement's runs in fresh processes, once it has been judged.
     fresh_runs: tuple[Run, ...] = ()
+    numbered: Numbered | None = None
+
+    def is_another_case_than(self, old: Numbered | None) -> bool:
+        """Whether cases were added, removed or reordered. One that was only edited is the same."""
+        if (now := self.numbered) is None or old is None or now.own == old.own:
+            return False
+        return now.size != old.size or now.among == old.among
 
     @property
     def slowest_section(self) -> str | None:

@@ -21,7 +21,7 @@ from pytest_gpubudget.model.comparison import Comparison
 from pytest_gpubudget.model.errors import BaselineError, RunError
 from pytest_gpubudget.model.measurement import Measurement
 from pytest_gpubudget.model.settings import Settings
-from pytest_gpubudget.plugin import RECORD, marker, options
+from pytest_gpubudget.plugin import RECORD, marker, numbering, options
 from pytest_gpubudget.plugin.failures import failure_of, strictness_of
 from pytest_gpubudget.plugin.fresh.deferred import Deferred
 from pytest_gpubudget.plugin.fresh.runs import FreshRuns
@@ -170,7 +170,7 @@ class Gating(Observer):
             warnings += [outside] if outside else []
         return Case(
             item,
-            meter.measurements,
+            numbering.stamped(item, meter.measurements),
             settings,
             described | {"against": self._revision and self._revision.label},
             warnings,

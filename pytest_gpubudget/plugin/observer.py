@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpubudget.plugin import marker, options
+from pytest_gpubudget.plugin import marker, numbering, options
 from pytest_gpubudget.plugin.fixtures import SharedFixtures
 from pytest_gpubudget.plugin.renaming import Inventory, Renaming
 from pytest_gpubudget.plugin.stand_in import redirection
@@ -47,6 +47,7 @@ class Observer(ABC):
         config.pluginmanager.register(self.holdings)
         config.pluginmanager.register(inventory, Inventory.NAME)
         config.pluginmanager.register(self.renaming)
+        config.pluginmanager.register(numbering.Numbering())
         # Of the test that is running.
         self.meter: Meter | None = None
         self.profiler: Profiler | None = None
@@ -59,7 +60,7 @@ class Observer(ABC):
     def conclude(self, item: pytest.Item, meter: Meter, error: BaseException | None) -> str | None:
         """Called when the test's body has ended. Returns why the test fails, if it now does."""
         assert self.further is not None
-        self.further.measurements = meter.measurements
+        self.further.measurements = numbering.stamped(item, meter.measurements)
         return None
 
     def profiler_for(self, item: pytest.Item) -> Profiler:

@@ -106,6 +106,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "largest batch first, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     "uncompared": "Memory cannot be compared: {why}",
     "nothing_seen": "Memory cannot be compared: no tensor was seen in {other}",
+    "other_case": "Nothing to compare with: in {other} this id had other parameters, as pytest "
+    "numbers cases by their position",
     "no_memory_baseline": "No memory baseline: record one with --update-baselines{others}",
     "other_peaks": " (peaks from {names:list} are not comparable with {own})",
     "memory_new": "memory none → {value:size}" + _GPU,

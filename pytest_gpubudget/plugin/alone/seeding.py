@@ -51,6 +51,8 @@ class Seeding:
         self._fixtures: set[str] = set()
         #: Seeds the generators that a measured test makes without a seed.
         self._seeds: random.Random | None = None
+        #: What is being seeded, outermost first: its seed, and the generators as they were.
+        self._open: list[tuple[int, list[tuple[_Source, Any, int]]]] = []
         self._is_shuffled = getattr(config.known_args_namespace, "randomly_seed", 0) == "default"
         self._add("random", random, random.getstate, random.setstate)
         for library in ("numpy.random", "torch"):
@@ -69,7 +71,13 @@ class Seeding:
             return seed(*args, **kwargs)
 
         self._stack.enter_context(added(module, "seed", seed_and_count))
-        self._sources[name] = _Source(seed, get_state, set_state, lambda: calls[0])
+        self._adopt(name, _Source(seed, get_state, set_state, lambda: calls[0]))
+
+    def _adopt(self, library: str, source: _Source) -> None:
+        """It may have been imported by the very module that is being seeded."""
+        self._sources[library] = source
+        for seed, before in self._open:
+            before += _seed(library, source, seed)
 
     def _find_libraries(self) -> None:
         numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
@@ -79,10 +87,11 @@ class Seeding:
             self._stack.enter_context(added(numpy, "default_rng", seeded))
         if torch and hasattr(torch, "manual_seed") and "torch" not in self._sources:
             own = torch.default_generator
-            self._sources["torch"] = _Source(
+            source = _Source(
                 partial(_seed_torch, torch), own.get_state, own.set_state, own.initial_seed
             )
-            self._sources["torch"].is_users = own.initial_seed() < _UNCHOSEN
+            source.is_users = own.initial_seed() < _UNCHOSEN
+            self._adopt("torch", source)
 
     def _default_rng(self, make: Callable[[Any], Any], seed: Any = None) -> Any:
         return make(self._seeds.getrandbits(64) if seed is None and self._seeds else seed)
@@ -91,20 +100,32 @@ class Seeding:
     def _seeded(self, name: str) -> Iterator[None]:
         """Afterwards each generator is as it was, unless the user has seeded it meanwhile."""
         seed = zlib.crc32(f"{name} {os.environ.get('RANK', '')}".encode(errors="replace"))
-        before = []
-        for library, source in self._sources.items():
-            if not source.is_users:
-                state = source.get_state()
-                source.seed(zlib.crc32(library.encode(), seed))
-                before.append((source, state, source.mark()))
+        before = [was for pair in self._sources.items() for was in _seed(*pair, seed)]
+        self._open.append((seed, before))
         outer, self._seeds = self._seeds, random.Random(seed)
         try:
             yield
         finally:
             self._seeds = outer
+            self._open.pop()
             for source, state, mark in before:
                 if source.mark() == mark and not source.is_users:
                     source.set_state(state)
+
+    def _note_the_users(self) -> None:
+        for source in self._sources.values():
+            source.is_users |= source.mark() != source.known
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, object, object]:
+        """A test module may draw its data, or its parameters, as it is imported."""
+        if not (isinstance(collector, pytest.Module | pytest.Class) and _may_measure(collector)):
+            return (yield)
+        self._note_the_users()
+        with self._seeded(collector.nodeid):
+            return (yield)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._fixtures = marker.fixtures_of_measured(session.items)
@@ -115,8 +136,7 @@ class Seeding:
             import torch  # noqa: F401 (the test is about to)
 
             self._find_libraries()
-        for source in self._sources.values():
-            source.is_users |= source.mark() != source.known
+        self._note_the_users()
         try:
             with self._seeded(item.nodeid) if is_measured else nullcontext():
                 return (yield)
@@ -136,6 +156,25 @@ class Seeding:
             finally:
                 for source, mark in marks.items():
                     source.is_users |= source.mark() != mark
+
+
+def _may_measure(collector: pytest.Collector) -> bool:
+    """Before the import, only its text can tell."""
+    if collector.config.option.gpubudget_all:
+        return True
+    with suppress(OSError):  # Collecting reports it.
+        text = collector.path.read_bytes()
+        return marker.NAME.encode() in text or b"profiler" in text
+    return False
+
+
+def _seed(library: str, source: _Source, seed: int) -> list[tuple[_Source, Any, int]]:
+    """Unless it is the user's. Returns what it takes to put it back."""
+    if source.is_users:
+        return []
+    state = source.get_state()
+    source.seed(zlib.crc32(library.encode(), seed))
+    return [(source, state, source.mark())]
 
 
 def _seed_torch(torch: Any, seed: int) -> None:
