@@ -97,6 +97,7 @@ _NAMES = {
         _validate_device""",
     "torch.nn.init": "_no_grad_trunc_normal_",
     "torch.nn.parallel.data_parallel:": "_get_available_device_type",
+    "torch.nn.parallel.distributed": "_to_kwargs",
     "torch.nn.parallel:DistributedDataParallel": "_passing_sync_batchnorm_handle",
     "torch.optim:Adam": "_init_group",
     "torch.optim.optimizer:": """_get_capturable_supported_devices

@@ -100,6 +100,12 @@ IDIOMS = [
     "m = nn.Linear(2, 2).cuda(); m(m.weight).sum().backward(); "
     "torch.optim.Adam(m.parameters(), fused=True).step()",
     "m = nn.DataParallel(nn.Linear(2, 2)).cuda(); assert m(torch.ones(4, 2).cuda()).is_cuda",
+    "m = nn.DataParallel(nn.PReLU()); assert m.module.weight.is_cuda and m.device_ids == [0]",
+    "assert nn.DataParallel(nn.Identity())(input={'x': [torch.ones(2)]})['x'][0].is_cuda",
+    "g = torch.Generator('cuda'); assert torch.rand(2, generator=g, device=g.device).is_cuda",
+    "assert [torch.Generator(d).device.type for d in (0, 'cpu')] == ['cuda', 'cpu']",
+    "from torch.ao.quantization import FusedMovingAvgObsFakeQuantize as Q; "
+    "assert Q().cuda()(torch.ones(2, 2).cuda()).is_cuda",
     "x = torch.ones(2, device='cuda', requires_grad=True); "
     "torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).sum().backward()",
     "x = torch.ones(2).cuda(); torch.testing.assert_close(x, x.clone()); print(x)",
@@ -147,6 +153,11 @@ IDIOMS = [
     "import torch.distributed as d; from torch.distributed.fsdp import FullyShardedDataParallel "
     "as F; d.init_process_group('nccl', store=d.HashStore(), rank=0, world_size=1); "
     "F(nn.Linear(2, 2).cuda(), device_id=0).state_dict(); d.destroy_process_group()",
+    "import torch.distributed as d; D = nn.parallel.DistributedDataParallel; "
+    "d.init_process_group('nccl', store=d.HashStore(), rank=0, world_size=1); "
+    "m = nn.PReLU().cuda(); m.forward = lambda x: x.device.type; "
+    "seen = [D(m, ids)(torch.ones(2)) for ids in ([0], None)]; d.destroy_process_group(); "
+    "assert seen == ['cuda', 'cpu']",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for what process groups and DDP say about CUDA. On a rank, gloo does NCCL's work."""
+"""Stand-ins for process groups, DDP and `DataParallel`. On a rank, gloo does NCCL's work."""
 
 import inspect
 import weakref
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_gpubudget.predict.device import sharding, sync_batch_norm
-from pytest_gpubudget.predict.device.redirector import CALL, cannot_stand_in, check_card
+from pytest_gpubudget.predict.device import presence, sharding, sync_batch_norm
+from pytest_gpubudget.predict.device.redirector import CALL, Redirector, cannot_stand_in, check_card
 from pytest_gpubudget.system import roles
 from pytest_gpubudget.system.patching import added, patched
 from pytest_gpubudget.tracking import internals
@@ -39,11 +39,11 @@ def standing_in() -> Iterator[None]:
             change_sharding()
             _without_nccl(arguments)
 
+        stack.enter_context(_moving_inputs())
         if dist.is_available():
             change(dist, "init_process_group", start_group)
             change(dist, "new_group", _without_nccl)
             change(dist, "barrier", _without_cards)
-            change(torch.nn.parallel.DistributedDataParallel, "__init__", _without_cards)
             stack.enter_context(_placing_buckets())
             if roles.local_place() is not None or dist.is_initialized():
                 change_sharding()
@@ -76,6 +76,51 @@ def _without_cards(arguments: Arguments) -> None:
     cards = [arguments.pop(name, None) for name in ("device_id", "output_device")]
     for card in (*cards, *(arguments.pop("device_ids", None) or ())):
         check_card(card)
+
+
+@contextmanager
+def _moving_inputs() -> Iterator[None]:
+    """DDP with `device_ids` moves each input to its card. `DataParallel` moves the model too."""
+    one, many = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+    start_one, start_many = one.__init__, changing(many.__init__, _without_cards)
+    move = internals.find("to_kwargs")
+
+    def name_the_card(wrapper: Any) -> None:
+        wrapper.device_ids, wrapper.output_device = [Redirector.cuda.index], Redirector.cuda.index
+
+    @wraps(start_one)
+    def start_with_the_model(self: Any, *args: Any, **kwargs: Any) -> None:
+        start_one(self, *args, **kwargs)
+        if presence.is_shown():
+            name_the_card(self)
+            self.src_device_obj = Redirector.cuda
+            self.module.to(Redirector.cuda)
+
+    @wraps(start_many)
+    def start_as_on_the_cpu(
+        self: Any, module: Any, device_ids: Any = None, *a: Any, **k: Any
+    ) -> None:
+        start_many(self, module, device_ids, *a, **k)
+        if device_ids:
+            name_the_card(self)
+
+    def move_there(args: Any, kwargs: Any, *_: object) -> Any:
+        return move(args, kwargs, Redirector.cuda, False)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.device_ids and (args or kwargs):
+            (args,), (kwargs,) = move_there(args, kwargs)
+        return self.module(*args, **kwargs)
+
+    with (
+        # Beside a real GPU, it would scatter to that.
+        added(*internals.place("get_available_device_type"), type(None)),
+        added(one, "__init__", start_with_the_model),
+        added(one, "forward", forward),
+        added(many, "__init__", start_as_on_the_cpu),
+        added(*internals.place("to_kwargs"), move_there),
+    ):
+        yield
 
 
 @contextmanager

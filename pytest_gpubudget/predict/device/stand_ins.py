@@ -24,7 +24,13 @@ from pytest_gpubudget.predict.device import (
 )
 from pytest_gpubudget.predict.device.graphs import stand_ins as cuda_graphs
 from pytest_gpubudget.predict.device.intercepting import redirected_by
-from pytest_gpubudget.predict.device.redirector import Redirector, default_device
+from pytest_gpubudget.predict.device.redirector import (
+    ON_THE_CARD,
+    Redirector,
+    Where,
+    default_device,
+    meaning,
+)
 from pytest_gpubudget.predict.device.residence import TAGS
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import after_import, roles
@@ -53,8 +59,6 @@ def _on_the_cpu(device: Any) -> Any:
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield from cuda_module.replacements()
     yield from cuda_graphs.replacements()
-    # Beside a real GPU, it would scatter to that.
-    yield *internals.place("get_available_device_type"), type(None)
     yield from _mixed_precision()
     yield from _data()
     yield from _grouping()
@@ -128,12 +132,20 @@ def _is_for_the_host_alone() -> bool:
     )
 
 
+class _CardsGenerator(torch.Generator):
+    """So that `randn(..., generator=g, device=g.device)` is on the card."""
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return Redirector.cuda if presence.is_asked_from_outside() else ON_THE_CARD
+
+
 def _data() -> Iterator[tuple[Any, str, Any]]:
     real = torch.Generator
 
     class Kind(type(real)):  # type: ignore[misc]
-        def __call__(cls, device: object = "cpu") -> Any:
-            return real(_on_the_cpu(device))
+        def __call__(cls, device: Any = "cpu") -> Any:
+            return _CardsGenerator() if meaning(device) is Where.DEVICE else real(device)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)

@@ -45,6 +45,7 @@ _WAITING_SOLVERS = {
     *("_ctc_loss", "_ctc_loss_backward", "linalg_lstsq", "linalg_matrix_exp"),
     *("_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_pinv"),
 }
+_OF_LISTS = ("_foreach_", "_amp_foreach", "_fused_ada", "_fused_sgd")
 _CUDNN = {"convolution", "convolution_backward", "_rnn", "_rnn_backward"}
 #: Their memory traffic is the least of what they do.
 _SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve")
@@ -157,7 +158,7 @@ class Launches:
 
     def of_call(self, operator: Operator, call: Call) -> Launch:
         name = operator.name.removesuffix("_")
-        is_listed = name.startswith(("_foreach_", "_fused_", "_amp_foreach")) and name not in RULES
+        is_listed = name.startswith(_OF_LISTS) and name not in RULES
         rule = passes.listed if is_listed else RULES.get(name, passes.elementwise)
         tensors = [*call.inputs, *call.outputs]
         is_empty = not any(tensor.numel() for tensor in call.outputs or tensors)
