@@ -61,7 +61,8 @@ _LAYERS = {
     *("mm", "addmm", "bmm", "mv", "addmv", "convolution", "embedding", "_embedding_bag"),
     *("_embedding_bag_forward_only", "_rnn", "native_layer_norm", "native_batch_norm"),
 }
-_TORCHS_OWN = ("torch.nested.", "torch._subclasses.")
+#: A DTensor's operators are those on its own part, and a nested tensor's those on its values.
+_ALWAYS_OPENED = ("torch.distributed.", "torch.nested.")
 _UNUSUAL = kernels.Plan(not_derived="sparse, nested and subclass tensors")
 
 
@@ -130,11 +131,11 @@ class Tracer(Tracker):
         return operator
 
     def looks_inside(self, types: Sequence[type]) -> bool:
-        """Those that wrap plain tensors, but for torch's own, which also run on fake tensors."""
+        """Those that wrap plain tensors, but for those that torch traces with."""
         wrappers = [kind for kind in types if hasattr(kind, "__tensor_flatten__")]
-        if any(kind.__module__.startswith("torch.distributed.") for kind in wrappers):
-            return True  # A DTensor's operators on its own part, and its collectives.
-        if all(kind.__module__.startswith(_TORCHS_OWN) for kind in wrappers):
+        if any(kind.__module__.startswith(_ALWAYS_OPENED) for kind in wrappers):
+            return True
+        if all(kind.__module__.startswith("torch._subclasses.") for kind in wrappers):
             return False
         return not fake.stands_in_for_compiled_code()  # Which would fuse what they do.
 

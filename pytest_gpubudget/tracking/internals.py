@@ -95,6 +95,7 @@ _NAMES = {
     "torch.nn:Module": "_wrapped_call_impl",
     "torch.nn.attention.flex_attention:": """flex_attention_hop _convert_mask_to_block_mask
         _validate_device""",
+    "torch.nested._internal.sdpa": "_select_sdp_backend",
     "torch.nn.init": "_no_grad_trunc_normal_",
     "torch.nn.parallel.data_parallel:": "_get_available_device_type",
     "torch.nn.parallel.distributed": "_to_kwargs",

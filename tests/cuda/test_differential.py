@@ -124,3 +124,41 @@ def test_a_file_has_the_same_peaks_with_a_gpu_and_without(virtual_gpu, predictin
         assert result.ret == 0, result.text
         peaks = [test.peak for test in result.tests.values()]
         assert peaks == pytest.approx([with_one.tests["test_before"].peak] * 3, rel=0.001)
+
+
+PACKED = """
+    from torch.nn.attention.varlen import varlen_attn
+    pytestmark = pytest.mark.gpu_budget
+    ENDS = [0, 300, 1000, 1400]
+
+    def train(attend, dtype):
+        layer = nn.Linear(256, 768).to("cuda", dtype)
+        for _ in range(2):
+            attend(layer).mean().backward()
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_nested(dtype):
+        rows = [torch.ones(end - start, 256) for start, end in zip(ENDS, ENDS[1:])]
+        x = torch.nested.nested_tensor(rows, layout=torch.jagged, device="cuda", dtype=dtype)
+        def attend(layer):
+            parts = (each.unflatten(-1, (4, 64)).transpose(1, 2) for each in layer(x).chunk(3, -1))
+            return nn.functional.scaled_dot_product_attention(*parts).transpose(1, 2).values()
+        train(attend, dtype)
+
+    def test_varlen():
+        x, ends = torch.ones(1400, 256).cuda().half(), torch.tensor(ENDS).int().cuda()
+        def attend(layer):
+            parts = layer(x).view(1400, 12, 64).split([8, 2, 2], 1)
+            return varlen_attn(*parts, ends, ends, 700, 700, enable_gqa=True)
+        train(attend, torch.half)
+"""
+
+
+def test_packed_sequences_have_the_peaks_of_a_gpu(virtual_gpu, predicting):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    predicting.write(PACKED)
+    with_one = predicting.check(fresh=True, device="auto")
+    without = predicting.check(fresh=True, device="auto", CUDA_VISIBLE_DEVICES="")
+    assert with_one.ret == without.ret == 0, with_one.text + without.text
+    real, predicted = ([test.peak for test in each.tests.values()] for each in (with_one, without))
+    assert predicted == pytest.approx(real, rel=0.001)

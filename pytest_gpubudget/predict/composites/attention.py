@@ -142,24 +142,45 @@ def register_kernels() -> torch.library.Library:
 
 
 def _forward(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    given, results = by_name(operator, args, kwargs), _empty_results(operator, args, kwargs)
+    given, results = by_name(operator, args, kwargs), empty_results(operator, args, kwargs)
     at = 2 if len(results) == 4 else 6
     if _CALL.is_eager:  # The same draws as the CPU's own attention, which backward repeats.
         results[at], generator = torch.get_rng_state(), None
     else:  # Compiled code holds each result to its shape, which has room only for a seed.
         seed = int(torch.randint(2**62, (), device="cpu")) if given["dropout_p"] else 0
-        generator = _generator(results[at].fill_(seed))
-    kept = _kept(given, generator)
-    for where, _, _, values, weights in _chunks(given):
-        results[0][where] = (weights if kept is None else weights * kept(where)) @ values
+        generator = generator_of(results[at].fill_(seed))
+    compute(given, generator, results[0])
     return tuple(results)
 
 
+def compute(
+    given: dict[str, Any],
+    generator: torch.Generator | None,
+    result: Tensor,
+    sums: Tensor | None = None,
+) -> None:
+    """`sums` gets the logarithm of each row's sum of exponentials."""
+    kept = _kept(given, generator)
+    for where, _, _, values, scores in _chunks(given):
+        weights = _softmax(scores)
+        result[where] = (weights if kept is None else weights * kept(where)) @ values
+        if sums is not None:
+            sums[where] = scores.logsumexp(-1)
+
+
 def _backward(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    given, results = by_name(operator, args, kwargs), _empty_results(operator, args, kwargs)
-    kept = _kept(given, _generator(given["philox_seed"]))
-    for where, queries, keys, values, weights in _chunks(given):
-        above = args[0][where].float()
+    given, results = by_name(operator, args, kwargs), empty_results(operator, args, kwargs)
+    differentiate(given, generator_of(given["philox_seed"]), args[0], results)
+    return tuple(results)
+
+
+def differentiate(
+    given: dict[str, Any], generator: torch.Generator, of_result: Tensor, results: list[Any]
+) -> None:
+    """Fills in the gradients of the query, the key, the value and, if asked for, the mask."""
+    kept = _kept(given, generator)
+    for where, queries, keys, values, scores in _chunks(given):
+        above, weights = of_result[where].float(), _softmax(scores)
         factor = 1.0 if kept is None else kept(where)
         of_weights = (above @ values.mT).mul_(factor)
         of_scores = of_weights.sub_((of_weights * weights).sum(-1, keepdim=True)).mul_(weights)
@@ -171,10 +192,13 @@ def _backward(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
             result[where[0], heads] = gradient.unflatten(1, (-1, group)).sum(2)
         if len(results) > 3 and results[3] is not None:
             results[3][where] = of_scores
-    return tuple(results)
 
 
-def _generator(saved: Tensor) -> torch.Generator:
+def _softmax(scores: Tensor) -> Tensor:
+    return cast(Tensor, torch.ops.aten._safe_softmax(scores, -1))
+
+
+def generator_of(saved: Tensor) -> torch.Generator:
     if saved.dtype is torch.uint8:
         return torch.Generator().set_state(saved)
     return torch.Generator().manual_seed(int(saved.flatten()[0]))
@@ -183,7 +207,7 @@ def _generator(saved: Tensor) -> torch.Generator:
 def _chunks(
     given: dict[str, Any],
 ) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor, Tensor, Tensor]]:
-    """For some samples and heads at a time: where, queries, keys, values and softmax weights."""
+    """For some samples and heads at a time: where, queries, keys, values and scores."""
     query, key, value = given["query"], given["key"], given["value"]
     (batch, heads, length, _), mask = query.shape, given.get("attn_bias")
     group = heads // key.shape[1]
@@ -200,7 +224,7 @@ def _chunks(
                 scores += mask[where]
             if given["is_causal"]:
                 scores += scores.new_full(scores.shape[-2:], -math.inf).triu_(1)
-            yield where, queries, keys, values, torch.ops.aten._safe_softmax(scores, -1)
+            yield where, queries, keys, values, scores
 
 
 def _kept(given: dict[str, Any], generator: torch.Generator | None) -> Any:
@@ -217,7 +241,7 @@ def _scale(given: dict[str, Any]) -> float:
     return float(given["query"].shape[-1] ** -0.5 if given["scale"] is None else given["scale"])
 
 
-def _empty_results(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+def empty_results(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     def like(value: Any, device: str) -> Any:
         if not isinstance(value, Tensor):
             return value

@@ -209,6 +209,8 @@ class Composites:
             return higher_order.parts_of(func)
         if isinstance(func, internals.OpOverload) and (parts := quantized.PARTS.get(func.name())):
             return lambda *args, **kwargs: parts(by_name(func, args, kwargs))
+        if isinstance(func, internals.OpOverload) and func.namespace == "torch_attn":
+            return partial(internals.op_dk_of(func), _EXPLICIT[0])  # varlen_attn, in Python.
         return self._parts.get(id(func))
 
     def _follow(self, func: Any, recipe: Recipe, *args: Any, **kwargs: Any) -> Any:

@@ -111,6 +111,8 @@ class Redirector:
             device = default_device() if func in device_constructors() else None
         if device is None or (where := meaning(device)) is None:
             return self._run(None, func, args, kwargs)
+        if where is Where.HOST and _is_from_cpp(func, device):
+            return self._run(None, func, args, kwargs)
         kwargs = kwargs | {"device": _STANDING_FOR[where]}
         if func in (torch.as_tensor, torch.asarray) and args and isinstance(args[0], Tensor):
             return self._move(where, func, args, kwargs)
@@ -316,6 +318,12 @@ class Redirector:
 
     def _index_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._answer(func, args, kwargs, on_cuda=self.cuda.index)
+
+
+def _is_from_cpp(func: Any, device: object) -> bool:
+    """A subclass hands a derivative's arguments on, in which the card's device is the CPU."""
+    is_new = type(device) is not str and device is not _STANDING_FOR[Where.HOST]
+    return is_new and isinstance(func, internals.OpOverload)
 
 
 def _are_positions(index: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
-from pytest_gpubudget.predict.composites import graphs
+from pytest_gpubudget.predict.composites import graphs, packed
 from pytest_gpubudget.predict.device import (
     cuda_module,
     custom_ops,
@@ -71,6 +71,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield from triton_kernels.replacements()
     yield from custom_ops.replacements()
     yield from _flex_attention()
+    yield from _nested_attention()
     yield from _child_processes()
 
 
@@ -277,6 +278,22 @@ def _flex_attention() -> Iterator[tuple[Any, str, Any]]:
 
     if COMPILES_UNDER_MODE:
         yield *internals.place("validate_device"), validate_without_a_card
+
+
+def _nested_attention() -> Iterator[tuple[Any, str, Any]]:
+    """The CPU has no fused kernel for it, and its plain mathematics takes no causal mask."""
+    select = internals.find("select_sdp_backend")
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "enable_gqa")
+
+    def select_for_the_card(*args: Any) -> Any:
+        card, redirector = _card(), Redirector.current
+        is_there = torch.compiler.is_compiling() or (redirector and redirector.has(args[0]))
+        given = dict(zip(names, args, strict=True))
+        fused = packed.backend_for(card, given) if card and is_there else None
+        return select(*args) if fused is None else fused
+
+    packed.register_kernels()
+    yield *internals.place("select_sdp_backend"), select_for_the_card
 
 
 def _child_processes() -> Iterator[tuple[Any, str, Any]]:

@@ -51,7 +51,7 @@ def _flash(given: Given, results: Results, card: Card) -> Plan:
     return Plan(sizes=state, after=[rows, rows * _flash_width(width)] if splits > 1 else [])
 
 
-@rule("_scaled_dot_product_efficient_attention")
+@rule("_scaled_dot_product_efficient_attention", "_efficient_attention_forward")
 def _efficient(given: Given, results: Results, card: Card) -> Plan:
     """A 16-bit result that is too wide for the registers is summed in float32."""
     state = 8 if RELEASE >= (2, 14) and not given["dropout_p"] else 0
@@ -91,7 +91,28 @@ def _flash_backward(given: Given, results: Results, card: Card) -> Plan:
 def _efficient_backward(given: Given, results: Results, card: Card) -> Plan:
     """The query's gradient is summed in float32 tiles, each with a lock of 16 bytes."""
     query, value = given["query"], given["value"]
-    batch, heads, length, width = query.shape
+    batch, heads, length, _ = query.shape
+    rows = 4 * batch * heads * length
+    workspace = _efficient_workspace(given, length, value.shape[2], card)
+    bias = results[3]
+    padded = 0 if bias is None else size(bias) // bias.shape[-1] * round_up(bias.shape[-1], 16)
+    sums = largest([rows, batch * heads * workspace], _product(given, rows))
+    return Plan(
+        before=copies(given["grad_out_"].transpose(1, 2)),
+        sizes={3: padded},
+        after=[*_for_each_user(given), *sums],
+    )
+
+
+def _product(given: Given, rows: int) -> list[int]:
+    """In float32, the product of the result and its gradient is a tensor."""
+    return [] if given["query"].element_size() == 2 else [size(given["out"]), rows, rows]
+
+
+def _efficient_workspace(given: Given, length: int, keys: int, card: Card) -> int:
+    """Of one head of one sample."""
+    query, value = given["query"], given["value"]
+    width = query.shape[3]
     is_half, widest = query.element_size() == 2, max(width, value.shape[3])
     has_room = card.capability >= (8, 0) and card.capability not in ((8, 6), (8, 9), (12, 0))
     down = 128 if widest > 64 and has_room else 64
@@ -99,14 +120,32 @@ def _efficient_backward(given: Given, results: Results, card: Card) -> Plan:
     workspace = parts(length, down) * parts(width, across) * (4 * down * across + 16)
     if is_half and (widest > 128 or (widest > 64 and not has_room)):  # So are the others.
         columns = round_up(width, down) + round_up(value.shape[3], down)
-        workspace += 4 * round_up(value.shape[2], across) * columns
-    rows = 4 * batch * heads * length
-    # In float32, the product of the result and its gradient is a tensor.
-    product = [] if is_half else [size(given["out"]), rows, rows]
-    bias = results[3]
-    padded = 0 if bias is None else size(bias) // bias.shape[-1] * round_up(bias.shape[-1], 16)
+        workspace += 4 * round_up(keys, across) * columns
+    return workspace
+
+
+@rule("_flash_attention_forward")
+def _packed_flash(given: Given, results: Results, card: Card) -> Plan:
+    state = {2: 16, 3: 8} if RELEASE >= (2, 7) else {2: 0, 3: 0}
+    return Plan(sizes=state, after=[state[2]] if given["dropout_p"] else [])
+
+
+@rule("_flash_attention_backward")
+def _packed_flash_backward(given: Given, results: Results, card: Card) -> Plan:
+    """Each sequence has room for a further block of rows."""
+    tokens, heads, width = given["query"].shape
+    rows = 4 * heads * (tokens + 128 * (len(given["cum_seq_q"]) - 1))
     return Plan(
-        before=copies(given["grad_out_"].transpose(1, 2)),
-        sizes={3: padded},
-        after=[*_for_each_user(given), *largest([rows, batch * heads * workspace], product)],
+        before=copies(given["grad_out"], given["out"]),
+        after=[rows, rows * _flash_width(width), *_for_each_user(given)],
     )
+
+
+@rule("_efficient_attention_backward")
+def _packed_efficient_backward(given: Given, results: Results, card: Card) -> Plan:
+    """Each sequence has the workspace of the longest."""
+    _, tokens, heads, _ = given["query"].shape
+    sequences, rows = len(given["cu_seqlens_q"]) - 1, 4 * heads * tokens
+    workspace = _efficient_workspace(given, given["max_seqlen_q"], given["max_seqlen_k"], card)
+    sums = largest([rows, sequences * heads * workspace], _product(given, rows))
+    return Plan(before=copies(given["grad_out_"]), after=sums)

@@ -50,7 +50,10 @@ _CUDNN = {"convolution", "convolution_backward", "_rnn", "_rnn_backward"}
 #: Their memory traffic is the least of what they do.
 _SOLVERS = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve")
 #: Their rules give only the least that they take.
-_AT_LEAST = {*solvers.COSTS, "_cdist_forward", "_cdist_backward", "_ctc_loss", "_ctc_loss_backward"}
+_AT_LEAST = {
+    *(*solvers.COSTS, *products.PACKED),
+    *("_cdist_forward", "_cdist_backward", "_ctc_loss", "_ctc_loss_backward"),
+}
 _UNUSUAL = "sparse, nested and subclass tensors"
 _SEARCH = "the search of cudnn.benchmark for new shapes"
 

@@ -129,6 +129,27 @@ for _name, _backend in ATTENTION.items():
     rule(_name)(partial(fused_attention, _backend))
 
 
+def _packed_attention(backend: str, call: Call) -> Iterator[Kernel]:
+    """Their lengths are values. Equal ones take the least time."""
+    given = call.given
+    count = max(1, len(given["cum_seq_q" if backend == "flash" else "cu_seqlens_q"]) - 1)
+    dense = {"is_causal": given.get("is_causal", given.get("custom_mask_type"))}
+    for name in ("query", "key"):
+        tokens, heads, width = given[name].shape[-3:]
+        shape = count, heads, parts(tokens, count), width
+        dense[name] = given[name].new_empty(shape, device="meta")
+    return fused_attention(backend, call._replace(given=given | dense))
+
+
+PACKED = {
+    f"_{backend}_attention_{way}": backend
+    for backend in ("flash", "efficient")
+    for way in ("forward", "backward")
+}
+for _name, _backend in PACKED.items():
+    rule(_name)(partial(_packed_attention, _backend))
+
+
 @rule("_rnn", "_rnn_backward")
 def _recurrence(call: Call) -> Iterator[Kernel]:
     """For each layer, one product of all its inputs, and then two kernels for each time step.
