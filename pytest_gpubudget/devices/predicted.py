@@ -43,7 +43,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
 
     def _begin(self, holdings: Sequence[FixtureTensors]) -> dict[str, int]:
         self.tracker = tracer = Tracer(self.card, self._counts_the_host)
-        self._retries = 0
+        self._placement, self._retries = tracer.placement, 0
         self._redirector = Redirector(tracer)
         self._redirector.before = self._before_function
         blocks = [block for holding in holdings for block in holding.blocks]
@@ -93,12 +93,12 @@ class PredictedBackend(TrackedBackend[Tracer]):
         may_cast = not self._casts_as_cuda and internals.is_any_autocast_enabled()
         if may_cast and torch.is_autocast_enabled("cpu"):
             self._casts_as_cuda = True
-            self._hooks.enter_context(autocast.as_on_cuda(self.tracker.are_the_hosts))
+            self._hooks.enter_context(autocast.as_on_cuda(self._placement.are_the_hosts))
 
     def _see_buffer(self, buffer: torch.Tensor) -> None:
         self.tracker.requests.not_derived.add(COMPILED)
         with internals.DisableTorchFunction():
-            self.tracker.put(memory_of(buffer), is_inferred=self.tracker.assumes_the_model)
+            self.tracker.put(memory_of(buffer), is_inferred=self._placement.assumes_the_model)
             self.tracker.origins.see_buffer(buffer)
 
     def _see_resized(self, storage: torch.UntypedStorage) -> None:
@@ -108,13 +108,13 @@ class PredictedBackend(TrackedBackend[Tracer]):
     def _hold(self, storages: Sequence[Any]) -> None:
         there = sorted(filter(TAGS.has, storages), key=TAGS.order)
         self.tracker.put((storage, storage.nbytes()) for storage in there)
-        if self.tracker.holds_the_host:
+        if self._placement.holds_the_host:
             record = self.tracker.ledger.storage_of
-            self.tracker.hold(record(each, each.nbytes(), each.device.type) for each in storages)
+            self._placement.hold(record(each, each.nbytes(), each.device.type) for each in storages)
 
     @property
     def restarts(self) -> int:  # type: ignore[override]
-        return self.tracker.restarts
+        return self._placement.restarts
 
     def peaks(self) -> Peaks:
         self.tracker.settle()
@@ -173,15 +173,18 @@ class PredictedBackend(TrackedBackend[Tracer]):
         )
 
     def _assumed(self) -> tuple[str, ...]:
-        if self.tracker.holds_the_host:
+        if self._placement.holds_the_host:
             return ()  # Most of a suite may be so, which the summary says once.
-        lines = {_UNMOVED: self.tracker.unmoved_model, _MIXED: self.tracker.mixed}
+        lines = {
+            _UNMOVED: self._placement.unmoved_model,
+            _MIXED: self._placement.mixed,
+        }
         return tuple(f"{what}, at {line}" for what, line in lines.items() if line)
 
     def _on_host(self) -> OnHost | None:
-        if not self.tracker.holds_the_host:
+        if not self._placement.holds_the_host:
             return None
-        return "tensors" if self.tracker.unmoved_model is None else "model and tensors"
+        return "tensors" if self._placement.unmoved_model is None else "model and tensors"
 
     def overhead_s(self) -> float:
         """All of the time: other kernels run than in a plain step."""

@@ -1,4 +1,4 @@
-"""Follows operators on the CPU, and tells which of their tensors would be on the card."""
+"""Follows operators on the CPU, and requests the memory and the time of those on the card."""
 
 from __future__ import annotations
 
@@ -10,32 +10,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import Parameter, is_lazy
+from torch.nn.parameter import is_lazy
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.gpu_time import COMPILED
 from pytest_gpubudget.predict import calls, fake, kernels, tuning
 from pytest_gpubudget.predict.allocator import Owner
-from pytest_gpubudget.predict.composites import autocast, layouts
+from pytest_gpubudget.predict.composites import layouts
 from pytest_gpubudget.predict.composites.recipes import Composites
 from pytest_gpubudget.predict.device.redirector import CALL, Redirector
-from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
+from pytest_gpubudget.predict.device.residence import Owned, memory_of
 from pytest_gpubudget.predict.fake import NoData
 from pytest_gpubudget.predict.host import widening
 from pytest_gpubudget.predict.kernels.plan import NO_PLAN
+from pytest_gpubudget.predict.placement import Placement
 from pytest_gpubudget.predict.requests import Request, Requests
 from pytest_gpubudget.predict.time.launcher import Launcher
 from pytest_gpubudget.predict.time.launches import Invocation, switch_of
-from pytest_gpubudget.predict.unmoved import UnmovedModels
 from pytest_gpubudget.system import clock
 from pytest_gpubudget.system.patching import patched
-from pytest_gpubudget.tracking import frames, internals
+from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.ledger import Line, Storage, Use
 from pytest_gpubudget.tracking.operators import (
     PLAIN,
     Known,
     Operator,
-    are_ordinary,
     by_name,
     tensors_in,
     works_in_place,
@@ -44,23 +43,6 @@ from pytest_gpubudget.tracking.tracker import Ran, Tracker
 
 __tracebackhide__ = True
 
-#: These take tensors from both sides. Any other operator needs all of its tensors on one.
-_CROSSING = {
-    *("copy_", "_foreach_copy_", "set_", "resize_as_", "is_same_size", "is_set_to"),
-    *("_pack_padded_sequence", "_has_compatible_shallow_copy_type"),
-}
-#: These arguments, indices and lengths, may stay on the host.
-_ON_EITHER_SIDE = {
-    **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_"), slice(1, 2)),
-    "_unsafe_index": slice(1, 2),
-    "_ctc_loss": slice(2, 4),
-    "_ctc_loss_backward": slice(3, 5),
-}
-#: A weight that goes into one of these is being used, not built.
-_LAYERS = {
-    *("mm", "addmm", "bmm", "mv", "addmv", "convolution", "embedding", "_embedding_bag"),
-    *("_embedding_bag_forward_only", "_rnn", "native_layer_norm", "native_batch_norm"),
-}
 #: A DTensor's operators are those on its own part, and a nested tensor's those on its values.
 _ALWAYS_OPENED = ("torch.distributed.", "torch.nested.")
 _UNUSUAL = kernels.Plan(not_derived="sparse, nested and subclass tensors")
@@ -86,7 +68,6 @@ class Tracer(Tracker):
     def __init__(self, card: Card, holds_the_host: bool = False) -> None:
         super().__init__()
         self.card = card
-        self.composites = Composites(card, self.would_run_there)
         self.launcher = Launcher(card, self)
         self.add_launch, self._traffic = self.launcher.add, self.launcher.traffic
         self._traffic.is_on_a_side_stream = lambda: STREAM.number != 0
@@ -94,21 +75,15 @@ class Tracer(Tracker):
         self._request = self.backlog.queue(self.requests.work_off)
         self._calls = calls.Calls()
         self.allocator = self.requests.allocator
-        #: The first lines at which a model that was never moved, and a host tensor, were counted.
-        self.unmoved_model: str | None = None
-        self.mixed: str | None = None
         #: A result, and the input whose block it takes over if that is gone by then.
         self._undecided: tuple[Storage, Storage] | None = None
-        self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        #: While the test has put nothing on the device, a model that it uses is taken to be there.
-        self.assumes_the_model = True
-        self._models = UnmovedModels()
-        #: Until then, the host's other tensors take blocks too, though nothing runs on the card.
-        self.holds_the_host = holds_the_host
-        #: How often what was counted so far has turned out to be the host's.
-        self.restarts = 0
-        self._has_own_weights = False
         self._lock = self.backlog.lock
+        self.placement = placement = Placement(
+            self.ledger, self.requests, self._lock, self._allocate, self.settle
+        )
+        placement.holds_the_host = holds_the_host
+        self.has, self.was_given = placement.has, placement.was_given
+        self.composites = Composites(card, placement.would_run_there)
 
     @staticmethod
     def at_work() -> Tracer | None:
@@ -124,7 +99,9 @@ class Tracer(Tracker):
         operator = Operator(func)
         operator.parts = self.composites.parts_of(func) or operator.parts
         kernel = widening(func, operator.kernel)
-        operator.kernel = layouts.corrected(func, operator.name, kernel, self.would_run_there)
+        operator.kernel = layouts.corrected(
+            func, operator.name, kernel, self.placement.would_run_there
+        )
         operator.rule = kernels.rule_for(func)
         operator.pricing, operator.switch = self.launcher.pricing(operator), switch_of(operator)
         operator.reads_options = calls.takes_options(operator)
@@ -140,17 +117,8 @@ class Tracer(Tracker):
         return not fake.stands_in_for_compiled_code()  # Which would fuse what they do.
 
     def can_wait_for(self, inputs: list[Use]) -> bool:
-        has_no_model = self.assumes_the_model and self.unmoved_model is None
+        has_no_model = self.placement.assumes_the_model and self.placement.unmoved_model is None
         return has_no_model or super().can_wait_for(inputs)
-
-    def has(self, owner: object) -> bool:
-        storage = self.ledger.storages.get(id(owner))
-        return (storage is not None and storage.counted_bytes >= 0) or TAGS.has(owner)
-
-    def was_given(self, owner: object) -> bool:
-        storage = self.ledger.storages.get(id(owner))
-        is_counted = storage is not None and storage.counted_bytes >= 0 and not storage.is_inferred
-        return is_counted or TAGS.has(owner)
 
     def doubt(self, what: str) -> None:
         self.requests.not_derived.add(what)
@@ -161,37 +129,16 @@ class Tracer(Tracker):
         if not self.work.sees_compiles:  # It runs eagerly, so none of Inductor's buffers tells.
             self.doubt(COMPILED)
 
-    def would_run_there(self, tensors: Sequence[Tensor]) -> bool:
-        with internals.DisableTorchFunction():
-            if self._has_any(tensors):
-                return True
-            if not self.assumes_the_model:
-                return False
-            return any(tensor.requires_grad for tensor in tensors) or (
-                self._assume_the_running_model() and self._has_any(tensors)
-            )
-
-    def _has_any(self, tensors: Sequence[Tensor]) -> bool:
-        for tensor in tensors:
-            for owner, _ in memory_of(tensor):
-                if self.has(owner):
-                    return True
-        return False
-
-    def are_the_hosts(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the code has left them there, though it uses the device. Wrappers do not tell."""
-        is_known = not (self.assumes_the_model or internals.are_functorch_transforms_active())
-        return is_known and are_ordinary(tensors) and not self.would_run_there(tensors)
-
     def put(self, memory: Iterable[Owned], is_inferred: bool = False) -> None:
         with self._lock:
             self.settle()
-            for owner, size in memory:
-                if not is_inferred:
-                    self._stop_assuming()
-                storage = self.ledger.storage_of(owner, size, "cpu")
-                self._enter(storage, is_inferred and not TAGS.has(owner))
+            self.placement.put(memory, is_inferred)
             self.backlog.catch_up()
+
+    def _allocate(self, new: list[Request]) -> None:
+        """For storages that come to the card by no operator of its own."""
+        at = self.origins.phase(), STREAM.number, True
+        self._request((Requests.carry_out, NO_PLAN, new, at))
 
     def receive(self, memory: Iterable[Owned]) -> None:
         """What no operator has made on the device comes there by a copy."""
@@ -212,45 +159,6 @@ class Tracer(Tracker):
         before = self.allocator.released
         self.allocator.empty_cache()
         self.launcher.flush(self.allocator.released - before)
-
-    def _stop_assuming(self) -> None:
-        """The test does use the device. So what it ran on the host until now is the host's."""
-        if not self.assumes_the_model or self.mixed is not None:
-            return
-        self.assumes_the_model = False
-        if self.unmoved_model is not None or self.holds_the_host:
-            self.unmoved_model = None
-            self._start_again()
-
-    def see_asked(self) -> None:
-        """A test that asks about the card's memory means the card, and the host's is left out."""
-        if self.holds_the_host and self.unmoved_model is None:
-            self._start_again()
-
-    def _start_again(self) -> None:
-        with self._lock:
-            self.settle()
-            storages = list(self.ledger.storages.values())[::-1]
-            self.requests.start_again([each for each in storages if each.block is not None])
-            for each in storages:
-                each.counted_bytes, each.held_bytes = -1, 0
-            if self.holds_the_host:
-                self.holds_the_host, self.ledger.garbage.collected_bytes = False, 0
-            self.restarts += 1
-
-    def hold(self, storages: Iterable[Storage]) -> None:
-        """Gives blocks to those that are on the host."""
-        new = []
-        for each in storages:
-            if (
-                each.counted_bytes < 0
-                and each.held_bytes != each.size_bytes
-                and each.device == "cpu"
-            ):
-                each.held_bytes = each.size_bytes
-                new.append((each, each.size_bytes))
-        at = self.origins.phase(), STREAM.number, True
-        self._request((Requests.carry_out, NO_PLAN, new, at))
 
     def reset_peaks(self) -> None:
         self.settle()
@@ -311,20 +219,21 @@ class Tracer(Tracker):
     def run(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Use], phase: str
     ) -> Ran:
-        ledger = self.ledger
+        ledger, placement = self.ledger, self.placement
         if ledger.freed or self._undecided:
             self._note_deaths()
         if kwargs:
             inputs = inputs + ledger.look_at(kwargs.values())
         # As a rule, the code has put all of them on the card.
-        on_device = is_given = bool(inputs) and self._has_own_weights and not self.assumes_the_model
+        is_usual = placement.has_own_weights and not placement.assumes_the_model
+        on_device = is_given = is_usual and bool(inputs)
         for _, storage in inputs:
             if storage.counted_bytes != storage.size_bytes or storage.is_inferred:
                 on_device = False
                 break
         if not on_device or CALL.on_device is False:
             with self._lock:
-                on_device, is_given = self._place_inputs(operator, args, inputs)
+                on_device, is_given = placement.place_inputs(operator, args, inputs)
         if operator.is_view:
             return operator.kernel(*args, **kwargs), inputs, 0.0, None, None, False
         began = clock.now()
@@ -350,8 +259,8 @@ class Tracer(Tracker):
         price = operator.pricing
         if not on_device:
             known, price = Known(), price and self.launcher.crossing
-            if self.holds_the_host:
-                self.hold(storage for _, storage in inputs + outputs)
+            if placement.holds_the_host:
+                placement.hold(storage for _, storage in inputs + outputs)
         else:
             plan = None
             if ledger.has_seen_unusual and (
@@ -398,7 +307,7 @@ class Tracer(Tracker):
         return []
 
     def run_view(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._undecided is None and self._has_own_weights:
+        if self._undecided is None and self.placement.has_own_weights:
             is_dense = type(source := args[0]) in PLAIN and internals.has_storage(source)
             storage = is_dense and self.ledger.storages.get(id(source.untyped_storage()))
             if storage and storage.counted_bytes >= 0:
@@ -407,90 +316,6 @@ class Tracer(Tracker):
                 with internals.DisableTorchDispatch():  # That mode would only hand a view on.
                     return operator.kernel(*args, **kwargs)
         return super().run_view(operator, args, kwargs)
-
-    def _place_inputs(self, operator: Operator, args: Any, uses: list[Use]) -> tuple[bool, bool]:
-        """Whether the operator runs on the device, and whether that is by the code's own doing."""
-        inputs = [use for use in uses if use[1].device == "cpu"]
-        on_device = is_given = False
-        tagged = [storage for _, storage in inputs if TAGS.has(storage())]
-        if self.assumes_the_model and (CALL.on_device or tagged):
-            self._stop_assuming()
-        named = CALL.on_device
-        if self.assumes_the_model and not operator.is_view:
-            is_unplaced = named is False or any(each.counted_bytes < 0 for _, each in inputs)
-            if is_unplaced and self._assume_the_running_model() and self.mixed is None:
-                named = None if named is None else True  # It names the device of such a tensor.
-        for tensor, storage in inputs:
-            if storage.counted_bytes >= 0 or TAGS.has(storage()):
-                on_device = True
-                self._enter(storage, False)
-                self._has_own_weights |= type(tensor) is Parameter and not storage.is_inferred
-                is_given = is_given or not storage.is_inferred
-            elif self.assumes_the_model and self._uses_unmoved_weight(operator, tensor, storage()):
-                on_device, self.unmoved_model = True, self.unmoved_model or frames.users_line()
-        # What comes only of a model that was never moved is on the device no more than that.
-        is_own = is_given or bool(tagged) or bool(CALL.on_device)
-        if not inputs:
-            owners = (owner for each in tensors_in(CALL.args) for owner, _ in memory_of(each))
-            is_own = is_own or any(map(self.was_given, owners))
-        if named is not None:
-            return named, is_own
-        if not uses and not tensors_in(args):  # Such as a buffer that a function makes for itself.
-            return self.would_run_there(tensors_in(CALL.args)), is_own
-        if operator.name in _CROSSING:
-            return on_device, is_own
-        if on_device and not operator.is_view:
-            self._bring_along(operator, args, inputs, is_given)
-        return on_device, is_own
-
-    def _bring_along(
-        self, operator: Operator, args: Any, inputs: list[Use], is_given: bool
-    ) -> None:
-        """The inputs of an operator on the device have to be there."""
-        indices = tensors_in(args[_ON_EITHER_SIDE.get(operator.name, slice(0))])
-        for tensor, storage in inputs:
-            # A number on the host can go into any operator.
-            is_number = not tensor.dim() and not tensor.requires_grad
-            if storage.counted_bytes >= 0 or is_number or any(tensor is i for i in indices):
-                continue
-            if is_given and storage.size_bytes:
-                self.mixed = self.mixed or frames.users_line()
-                # Only a target, say, was moved. The rest of the model follows it.
-                is_output = tensor.requires_grad and not tensor.is_leaf
-                self.assumes_the_model |= is_output and not self._has_own_weights
-            self._enter(storage, True)
-
-    def _assume_the_running_model(self) -> bool:
-        """Counts it and its arguments, as if the test had moved them. False outside a model."""
-        if (tensors := self._models.in_use()) is None:
-            return False
-        self.unmoved_model = self.unmoved_model or frames.users_line()
-        with self._lock:
-            self._note_deaths()
-            for _, storage in self.ledger.look_at(tensors):
-                if storage.device == "cpu":
-                    self._enter(storage, True)
-        return True
-
-    def _uses_unmoved_weight(self, operator: Operator, tensor: Tensor, owner: object) -> bool:
-        if type(tensor) is Parameter or (tensor.requires_grad and tensor.is_leaf):
-            self._weights[id(owner)] = owner
-        if operator.is_view or id(owner) not in self._weights:
-            return False
-        is_training = tensor.requires_grad and torch.is_grad_enabled()
-        return is_training or operator.name in _LAYERS or autocast.is_casting()
-
-    def _enter(self, storage: Storage, is_inferred: bool) -> None:
-        """Counts a storage that is new on the device, or has been resized."""
-        if storage.counted_bytes != storage.size_bytes:
-            if storage.counted_bytes < 0:
-                storage.is_inferred = is_inferred
-            storage.counted_bytes, held_bytes = storage.size_bytes, storage.held_bytes
-            storage.held_bytes = 0
-            if not held_bytes or held_bytes != storage.size_bytes:
-                at = self.origins.phase(), STREAM.number, True
-                requests = [(storage, storage.size_bytes)]
-                self._request((Requests.carry_out, NO_PLAN, requests, at))
 
 
 def _as_planned(

@@ -12,6 +12,8 @@ from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.frames import AUTHORS
 
 _MODULE_CALL = internals.wrapped_call_impl.__code__
+#: Marks a call among its locals, as a frame can be neither kept nor weakly referred to.
+_SEEN = "_gpubudget_seen"
 
 
 class UnmovedModels:
@@ -22,19 +24,21 @@ class UnmovedModels:
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def in_use(self) -> list[Tensor] | None:
-        """What the running model was passed, after its own tensors if it is new. None outside one.
+        """Once each: the running model's own tensors, and a call's arguments. None outside one.
 
         Call it with torch functions disabled.
         """
         for call in reversed(_module_calls()):
-            model = call["self"]
-            own = []
+            if _SEEN in call:
+                return []
+            model, own = call["self"], []
             if id(model) not in self._seen:
                 weights = list(nn.Module.parameters(model))
                 if not any(type(each) is Parameter and each.is_cpu for each in weights):
                     continue
                 self._seen[id(model)] = model
                 own = [*weights, *nn.Module.buffers(model)]
+            call[_SEEN] = True
             passed = internals.tree_leaves((call["args"], call["kwargs"]))
             return own + [each for each in passed if isinstance(each, Tensor)]
         return None

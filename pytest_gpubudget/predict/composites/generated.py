@@ -40,12 +40,14 @@ def _placing_results(generated: _Generated, inputs: list[Any]) -> Any:
 
 def _as_a_cuda_graph(generated: _Generated, static: set[int], inputs: list[Any]) -> Any:
     """Its memory is as when torch records the graph, which it does with workspaces of its own."""
-    if (tracer := Tracer.at_work()) is None or not tracer.would_run_there(tensors_in(inputs)):
+    if (tracer := Tracer.at_work()) is None or not tracer.placement.would_run_there(
+        tensors_in(inputs)
+    ):
         return generated(inputs)
     tracer.release_workspaces()
     with tracer.allocating_for(_POOL), tracer.launcher.replaying():
         for n in range(len(inputs)):
-            if n not in static and tracer.would_run_there(tensors_in(inputs[n : n + 1])):
+            if n not in static and tracer.placement.would_run_there(tensors_in(inputs[n : n + 1])):
                 inputs[n] = internals.find("clone_preserve_strides")(inputs[n])
         results = generated(inputs)
     tracer.release_workspaces()

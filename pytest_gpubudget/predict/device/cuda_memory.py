@@ -40,7 +40,7 @@ def allocator() -> Allocator:
     """Outside a measured test nothing is followed, and the device looks empty."""
     if (tracer := Tracer.current) is None:
         return Allocator(tuning.Tuning())
-    tracer.see_asked()
+    tracer.placement.see_asked()
     tracer.settle()
     return tracer.allocator
 

@@ -128,7 +128,7 @@ def _is_for_the_host_alone() -> bool:
     """The code's own autocast("cpu") leaves a model on the card as it is."""
     if torch.compiler.is_compiling() or (tracer := Tracer.current) is None:
         return False
-    return not tracer.assumes_the_model and not frames.caller((frames.OWN,)).startswith(
+    return not tracer.placement.assumes_the_model and not frames.caller((frames.OWN,)).startswith(
         frames.TORCH
     )
 
