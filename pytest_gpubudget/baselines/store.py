@@ -16,6 +16,9 @@ from pytest_gpubudget.model.errors import BaselineError, NotWritten
 from pytest_gpubudget.system import jsonfile
 from pytest_gpubudget.system.files import locked, write_atomically
 
+#: What tells the cases of one test apart: their parameters, or else their last number.
+_CASE = re.compile(r"\[.*|\d+(?=[^\d\[:]*$)", re.DOTALL)
+
 
 class Key(NamedTuple):
     kind: FileKind
@@ -46,10 +49,10 @@ class Store:
         return self._file(self.path(key), key.kind).tests.get(key.nodeid.partition("::")[2], {})
 
     def cases(self, key: Key) -> dict[str, Entry]:
-        """By node id, those of all the cases of its function."""
+        """By node id, those of all the cases of its test."""
         module, _, test = key.nodeid.partition("::")
-        tests, start = self._file(self.path(key), key.kind).tests, test.partition("[")[0] + "["
-        return {f"{module}::{name}": each for name, each in tests.items() if name.startswith(start)}
+        tests, stem = self._file(self.path(key), key.kind).tests, _CASE.sub("", test)
+        return {f"{module}::{n}": each for n, each in tests.items() if _CASE.sub("", n) == stem}
 
     def entries(self, kind: FileKind, environment: str) -> dict[str, Entry]:
         """By node id, from the files that can be read."""

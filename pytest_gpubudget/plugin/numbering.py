@@ -5,12 +5,14 @@ Their ids shift when a case is added or removed, and would then lead to another 
 
 from __future__ import annotations
 
+import inspect
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from types import CellType
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -20,7 +22,8 @@ from pytest_gpubudget.plugin import marker
 _NUMBERED = pytest.StashKey[Numbered]()
 #: What differs between processes, or when a line is moved.
 _INCIDENTAL = re.compile(r' at 0x\w+(, file "[^"]*", line \d+)?')
-_DEEPEST = 4
+_EMPTY = CellType()
+_DEEPEST, _NUMBER = 5, "0123456789_"
 
 
 class Numbering:
@@ -32,10 +35,13 @@ class Numbering:
         report = yield
         by_function = defaultdict(list)
         for child in report.result:
-            if isinstance(child, pytest.Function) and hasattr(child, "callspec"):
-                by_function[child.originalname].append(child)
+            if isinstance(child, pytest.Function) and marker.is_measured(child):
+                case = _parametrized(child) if hasattr(child, "callspec") else _generated(child)
+                by_function[case.function].append(case)
         for cases in by_function.values():
-            if any(map(marker.is_measured, cases)) and any(map(_numbered_names, cases)):
+            # One closure alone is a test with a decorator.
+            is_a_case = len(cases) > 1 or hasattr(cases[0].item, "callspec")
+            if is_a_case and any(case.numbered for case in cases):
                 _stamp(cases)
         return report
 
@@ -46,29 +52,52 @@ def stamped(item: pytest.Item, measurements: Sequence[Measurement]) -> Sequence[
     return [replace(each, numbered=numbered) for each in measurements]
 
 
-def _numbered_names(case: pytest.Function) -> list[str]:
-    parts = {part.rstrip("0123456789_") for part in case.callspec.id.split("-")}
-    return [
-        name
-        for name, value in case.callspec.params.items()
-        if name.rstrip("0123456789_") in parts or ("<lambda>" in parts and callable(value))
+class _Case(NamedTuple):
+    item: pytest.Function
+    #: What it has in common with the other cases of its test.
+    function: Hashable
+    values: Sequence[object]
+    #: Those that its id does not show.
+    numbered: Sequence[object]
+
+
+def _parametrized(item: pytest.Function) -> _Case:
+    parts = {part.rstrip(_NUMBER) for part in item.callspec.id.split("-")}
+    given = item.callspec.params
+    numbered = [
+        value
+        for name, value in given.items()
+        if name.rstrip(_NUMBER) in parts or ("<lambda>" in parts and callable(value))
     ]
+    return _Case(item, item.originalname, list(given.values()), numbered)
 
 
-def _stamp(cases: Sequence[pytest.Function]) -> None:
-    values = {id(value): value for case in cases for value in case.callspec.params.values()}
+def _generated(item: pytest.Function) -> _Case:
+    """For unittest, libraries make `test_it_0` and so on, as closures around one function."""
+    function = getattr(item.cls or item.module, item.name, None)
+    if not (inspect.isfunction(function) and re.search(r"\d", item.name)):
+        return _Case(item, item, (), ())
+    held = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
+    held += function.__defaults__ or ()
+    around = tuple(filter(inspect.isfunction, held))
+    values = [each for each in held if not inspect.isfunction(each)]
+    return _Case(item, around or item, values, [values] if around and values else ())
+
+
+def _stamp(cases: Sequence[_Case]) -> None:
+    values = {id(value): value for case in cases for value in (*case.values, *case.numbered)}
     try:
         texts = {key: _text(value, _DEEPEST) for key, value in values.items()}
     except Exception:  # The user's `repr` has raised, which is no fault of the test's.
         return
-    own = [_digest([texts[id(value)] for value in c.callspec.params.values()]) for c in cases]
+    own = [_digest([texts[id(value)] for value in case.values]) for case in cases]
     if len(set(own)) < len(own):
         return  # Their texts do not tell them apart.
-    numbered = {texts[id(c.callspec.params[name])] for c in cases for name in _numbered_names(c)}
+    numbered = {texts[id(value)] for case in cases for value in case.numbered}
     among = _digest(sorted(numbered))
     for case, digest in zip(cases, own, strict=True):
-        if _numbered_names(case):
-            case.stash[_NUMBERED] = Numbered(digest, among, len(numbered))
+        if case.numbered:
+            case.item.stash[_NUMBERED] = Numbered(digest, among, len(numbered))
 
 
 def _digest(texts: list[str]) -> str:

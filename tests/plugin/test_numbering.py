@@ -51,6 +51,36 @@ def test_cases_may_be_removed_and_reordered_but_an_edited_one_is_held(suite):
         assert verdicts(suite.check()) == [expected] + ["pass"] * (len(sizes) - 1)
 
 
+def test_a_renamed_test_keeps_the_baselines_of_its_cases(suite):
+    write(suite, [4, 8])
+    suite.update()
+    path = suite.path / "test_it.py"
+    path.write_text(path.read_text().replace("def test_it", "def test_renamed"))
+    assert verdicts(suite.check(SCALE=2)) == ["fail", "fail"]
+
+
+def test_methods_that_are_generated_for_unittest_are_followed_too(suite):
+    suite.write("""
+        import unittest
+
+        class TestIt(unittest.TestCase): pass
+
+        def expand(function):
+            def case(size): return lambda self: function(size)
+            for number, size in enumerate([16, 4, 8][int(knob("FROM", 1)):]):
+                setattr(TestIt, f"test_{function.__name__}_{number}", case(size))
+
+        @expand
+        def size(size): mib(size)
+
+        @expand
+        def size2(size): mib(2 * size)
+    """)
+    suite.update("--gpu-budget-all")
+    tests = suite.check("--gpu-budget-all", FROM=0).tests.values()
+    assert [test.verdicts["memory"] for test in tests] == ["no-baseline", "pass", "pass"] * 2
+
+
 def test_a_shifted_case_is_not_held_to_a_revision_or_a_report(suite, gpubudget):
     write(suite, [4, 8])
     identity = ("-c", "user.name=t", "-c", "user.email=t@example.com")
