@@ -108,9 +108,6 @@ class PredictedBackend(TrackedBackend[Tracer]):
     def _hold(self, storages: Sequence[Any]) -> None:
         there = sorted(filter(TAGS.has, storages), key=TAGS.order)
         self.tracker.put((storage, storage.nbytes()) for storage in there)
-        if self._placement.holds_the_host:
-            record = self.tracker.ledger.storage_of
-            self._placement.hold(record(each, each.nbytes(), each.device.type) for each in storages)
 
     @property
     def restarts(self) -> int:  # type: ignore[override]

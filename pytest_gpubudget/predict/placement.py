@@ -130,7 +130,7 @@ class Placement:
             self.restarts += 1
 
     def hold(self, storages: Iterable[Storage]) -> None:
-        """Gives blocks to those that are on the host."""
+        """Gives blocks to what operators have made on the host. numpy's memory is not torch's."""
         new = []
         for each in storages:
             is_the_hosts = each.counted_bytes < 0 and each.device == "cpu"

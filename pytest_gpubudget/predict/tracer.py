@@ -260,7 +260,7 @@ class Tracer(Tracker):
         if not on_device:
             known, price = Known(), price and self.launcher.crossing
             if placement.holds_the_host:
-                placement.hold(storage for _, storage in inputs + outputs)
+                placement.hold(s for _, s in outputs if s.number > seen or s.operator)
         else:
             plan = None
             if ledger.has_seen_unusual and (

@@ -194,6 +194,9 @@ def test_a_revision_is_measured_without_markers_too(suite):
 
 
 ON_THE_HOST = """
+    import numpy
+
+    TABLE = numpy.ones(2**21, "float32")
     fused = nn.functional.scaled_dot_product_attention
 
     def attend(x):
@@ -205,8 +208,9 @@ ON_THE_HOST = """
 
     def collate(rows):
         if knob("ROWS", 0):
-            return torch.stack([row * 2 for row in rows if row[0].item() < 9])
-        return rows * 2
+            scale = torch.from_numpy(TABLE).max()
+            return torch.stack([row * scale for row in rows if row[0].item() < 9])
+        return rows * TABLE.max()
 
     def test_function():
         attend(torch.ones(16, 1, 512, 8))
