@@ -50,7 +50,7 @@ def _forward(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     seed = int(torch.randint(2**62, (), device="cpu")) if given["dropout_p"] else 0
     generator = attention.generator_of(results[2].copy_(torch.tensor(seed, device="cpu")))
     # Only flash attention's are laid out as the queries are, and only those reach the user.
-    sums = results[1].T[:, :, None] if "cum_seq_q" in given else None
+    sums = results[1].T[:, :, None] if results[1].dim() == 2 else None
     for one, rows, _ in _sequences(given):
         of_sums = None if sums is None else _part(sums, rows)[..., 0]
         attention.compute(one, generator, _part(results[0], rows), of_sums)
