@@ -48,6 +48,9 @@ def main():
     print(tabulate(rows, ("case", "expected", "failed", "right", "rank of the culprit")))
     named = [0 < row[4] <= 2 for row in rows if row[4] is not None]
     is_green = recorded["status"] == unchanged["status"] == 0
+    for test in (*recorded["tests"], *unchanged["tests"]):
+        if test["outcome"] != "passed":
+            print(f"Unchanged, {test['nodeid']}: {test['reason']}")
     print(f"Unchanged, all pass: {is_green}. Culprit first or second: {share(named)}")
     is_met = is_green and all(row[3] for row in rows) and sum(named) >= 0.9 * len(named)
     sys.exit(0 if is_met else "A target was missed")

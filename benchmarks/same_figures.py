@@ -36,7 +36,9 @@ def figures(test):
             for s in each["series"]
         ]
         found = {"composition": each["composition"], "work": work, "leak": leak, "series": series}
-        yield from (each["memory"] | found).items()
+        # A field that is new, and null, is no other figure.
+        said = {k: v for k, v in (each["memory"]["prediction"] or {}).items() if v is not None}
+        yield from (each["memory"] | found | {"prediction": said}).items()
     for check in test["checks"]:
         yield check["kind"], (check["verdict"], check["message"], check["line"])
     yield from ((key, test[key]) for key in ("outcome", "warnings", "not_checked"))
