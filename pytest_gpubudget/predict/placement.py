@@ -146,7 +146,7 @@ class Placement:
         tagged = [storage for _, storage in inputs if TAGS.has(storage())]
         if self.assumes_the_model and (CALL.on_device or tagged):
             self._stop_assuming()
-        named = CALL.on_device
+        named = (CALL.is_assumed and self.assumes_the_model) or CALL.on_device
         if self.assumes_the_model and not operator.is_view:
             is_unplaced = named is False or any(each.counted_bytes < 0 for _, each in inputs)
             if is_unplaced and self._assume_the_running_model() and self.mixed is None:

@@ -223,6 +223,7 @@ def test_a_model_that_was_never_moved_has_the_figures_of_one_that_was(predicting
             for _ in range(3):
                 model(batch).sum().backward()
                 optimizer.step()
+                kept = torch.zeros(2**20, device=next(model.parameters()).device)
     """)
     tests = list(predicting.check().tests.values())
     figures = [(test.peak, test.measurements[0]["gpu_step_ms"]) for test in tests]

@@ -23,6 +23,7 @@ from pytest_gpubudget.model.errors import NeedsRealGpu
 from pytest_gpubudget.predict import host
 from pytest_gpubudget.predict.device import pinning, presence
 from pytest_gpubudget.predict.device.residence import Residence, memory_of
+from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import frames, internals
 from pytest_gpubudget.tracking.internals import DeviceContext, device_constructors, tree_map_only
 from pytest_gpubudget.tracking.modes import function_modes, unseen
@@ -40,6 +41,8 @@ class Where(enum.Enum):
 #: very object on, as in `empty(3, device=x.device)`.
 ON_THE_CARD = torch.device("cpu")
 _STANDING_FOR = {Where.DEVICE: ON_THE_CARD, Where.HOST: torch.device("cpu")}
+#: That of a tensor on the host which is counted as if it had been moved.
+_AS_IF_THERE = torch.device("cpu")
 _TENSOR_TYPE = re.compile(r"torch\.(cuda\.)?(\w+Tensor)")
 #: The frames between a caller and this mode.
 _PLUMBING = (
@@ -69,6 +72,8 @@ class _Call(threading.local):
     #: Whether it named the device or the host; None if it named neither.
     on_device: bool | None = None
     args: tuple[Any, ...] = ()
+    #: It named the device of a tensor that is only taken to be on the card.
+    is_assumed = False
 
 
 CALL = _Call()
@@ -111,6 +116,9 @@ class Redirector:
             device = default_device() if func in device_constructors() else None
         if device is None or (where := meaning(device)) is None:
             return self._run(None, func, args, kwargs)
+        if device is _AS_IF_THERE:
+            with patched(CALL, "is_assumed", True):
+                return self._run(None, func, args, kwargs)
         if where is Where.HOST and _is_from_cpp(func, device):
             return self._run(None, func, args, kwargs)
         kwargs = kwargs | {"device": _STANDING_FOR[where]}
@@ -310,8 +318,11 @@ class Redirector:
     def _device_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (device := func(*args)).type != "cpu":
             return device
-        where = self._place_of(args[0])
-        return self.cuda if where is Where.DEVICE and _pretends() else _STANDING_FOR[where]
+        if self.has(args[0]):
+            return self.cuda if _pretends() else ON_THE_CARD
+        with internals.DisableTorchFunction():
+            is_assumed = any(self.residence.has(owner) for owner, _ in memory_of(args[0]))
+        return _AS_IF_THERE if is_assumed else _STANDING_FOR[Where.HOST]
 
     def _answer(self, func: Any, args: Any, kwargs: dict[str, Any], on_cuda: object) -> Any:
         return on_cuda if _pretends() and self.has(args[0]) else func(*args)
