@@ -172,10 +172,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
     def _assumed(self) -> tuple[str, ...]:
         if self._placement.holds_the_host:
             return ()  # Most of a suite may be so, which the summary says once.
-        lines = {
-            _UNMOVED: self._placement.unmoved_model,
-            _MIXED: self._placement.mixed,
-        }
+        lines = {_UNMOVED: self._placement.unmoved_model, _MIXED: self._placement.mixed}
         return tuple(f"{what}, at {line}" for what, line in lines.items() if line)
 
     def _on_host(self) -> OnHost | None:

@@ -91,7 +91,7 @@ def _moving_inputs() -> Iterator[None]:
     @wraps(start_one)
     def start_with_the_model(self: Any, *args: Any, **kwargs: Any) -> None:
         start_one(self, *args, **kwargs)
-        if presence.is_shown():
+        if presence.is_shown() and type(self).scatter is one.scatter:  # Its own would need CUDA.
             name_the_card(self)
             self.src_device_obj = Redirector.cuda
             self.module.to(Redirector.cuda)
