@@ -71,7 +71,7 @@ class PredictedBackend(TrackedBackend[Tracer]):
         self._hooks.callback(self._leave)
         self._hooks.enter_context(self.tracker.composites.installed())
         self._hooks.enter_context(redirected_by(self._redirector))
-        self._hooks.enter_context(compiled.reporting_kernels(self.tracker.launcher.fused))
+        self._hooks.enter_context(compiled.reporting_kernels(self._see_kernel))
         self._hooks.enter_context(bypass.for_optimizers(while_predicting=True))
         super()._install()
         self._hooks.callback(CAPTURE.close)
@@ -95,7 +95,13 @@ class PredictedBackend(TrackedBackend[Tracer]):
             self._casts_as_cuda = True
             self._hooks.enter_context(autocast.as_on_cuda(self._placement.are_the_hosts))
 
+    def _see_kernel(self, kernel: object, args: Sequence[Any]) -> None:
+        if not self._placement.is_in_a_hosts_graph:
+            self.tracker.launcher.fused(kernel, args)
+
     def _see_buffer(self, buffer: torch.Tensor) -> None:
+        if self._placement.is_in_a_hosts_graph:
+            return
         self.tracker.requests.not_derived.add(COMPILED)
         with internals.DisableTorchFunction():
             self.tracker.put(memory_of(buffer), is_inferred=self._placement.assumes_the_model)

@@ -63,6 +63,8 @@ class Placement:
         self.restarts = 0
         #: The code has moved a weight, and used it there.
         self.has_own_weights = False
+        #: Compiled code is running that has nothing on the card, so its buffers are the host's.
+        self.is_in_a_hosts_graph = False
         self._models = UnmovedModels()
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

@@ -202,3 +202,65 @@ def test_a_whole_graph_may_ask_about_the_card(predicting):
             assert add(torch.zeros(1, device="cuda")) == 9
     """)
     predicting.check(H100).assert_outcomes(passed=1)
+
+
+def test_a_graph_is_told_where_its_tensors_are_as_eager_code_is(predicting):
+    predicting.write("""
+        from torch.utils.checkpoint import checkpoint
+
+        class Checked(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.device = x.device
+                return x * x.is_cuda
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * torch.full((), gradient.is_cuda, device=ctx.device)
+
+        def ask(x, layer):
+            host = torch.ones(4)
+            made = (x, layer(x).t(), layer.weight, host, torch.ones(4, device=x.device), x.cpu())
+            moved = (host.cuda(), host.to(x.device), host.to(x), host.type(x.type()), x.to(host))
+            with torch.autocast(x.device.type):
+                dtype = layer(x).dtype
+            scaled = checkpoint(lambda y: y * (1 + y.is_cuda), x, use_reentrant=False)
+            branches = (lambda y: y + torch.full((), y.is_cuda, device=y.device), torch.neg)
+            values = Checked.apply(scaled) + torch.cond(x.sum() > 0, *branches, (x,))
+            places = [(t.is_cuda, t.is_cpu, t.device, t.get_device()) for t in made + moved]
+            return values, places, x.type(), dtype
+
+        @pytest.mark.gpu_budget
+        def test_it():
+            compiled, answers = torch.compile(ask, backend="aot_eager", fullgraph=True), {}
+            for device in ("cpu", "cuda", "cpu"):
+                x = torch.ones(4, 4, device=device, requires_grad=True)
+                values, *answers[device] = compiled(x, nn.Linear(4, 4, device=device))
+                values.sum().backward()
+                expected = (4, 3) if device == "cuda" else (1, 1)
+                assert (values[0, 0].item(), x.grad[0, 0].item()) == expected
+            card, host = (True, False, x.cuda().device, 0), (False, True, torch.device("cpu"), -1)
+            places = [card, card, card, host, card, host, card, card, card, card, host]
+            assert answers["cuda"] == [places, "torch.cuda.FloatTensor", torch.float16]
+            places = [*[host] * 6, card, *[host] * 4]
+            assert answers["cpu"][:2] == [places, "torch.FloatTensor"]
+    """)
+    predicting.check().assert_outcomes(passed=1)
+
+
+def test_a_graph_of_the_hosts_tensors_takes_nothing_of_the_card(predicting):
+    predicting.write("""
+        augment = torch.compile(lambda x: x.sin() * 2)
+        make = torch.compile(lambda: torch.ones(2**18, device="cuda") * 2)
+
+        @pytest.mark.gpu_budget(rerun=False)
+        def test_it(profiler):
+            weight, batch = mib(1).cuda(), mib(16)
+
+            def step():
+                assert not augment(batch).is_cuda and make().is_cuda
+
+            profiler(step, steps=3)
+    """)
+    test = predicting.check(fresh=True).tests["test_it"]
+    assert (test.outcome, test.peak) == ("passed", 2)

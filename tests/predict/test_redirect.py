@@ -254,32 +254,6 @@ def test_what_a_subclass_does_inside_an_operator_counts(predicting):
     assert predicting.check().tests["test_it"].peak == pytest.approx(4 + 16, abs=0.01)
 
 
-def test_a_triton_kernel_is_interpreted(predicting):
-    pytest.importorskip("triton")
-    predicting.write("""
-        import triton, triton.language as tl
-
-        @triton.autotune([triton.Config({"WIDTH": 8}), triton.Config({"WIDTH": 16})], key=[])
-        @triton.jit
-        def row_sums(source, target, WIDTH: tl.constexpr):
-            row, columns = tl.program_id(0), tl.arange(0, WIDTH)
-            values = tl.load(source + 8 * row + columns, columns < 8, other=0)
-            tl.store(target + row, tl.sum(values))
-
-        def sums(rows):
-            source = torch.arange(rows * 8.0, device="cuda")
-            row_sums[(rows,)](source, target := source.new_empty(rows))
-            return target
-
-        @pytest.mark.gpu_budget(mb=100)
-        def test_values(): assert sums(2).tolist() == [28, 92]
-        @pytest.mark.gpu_budget(mb=200, fake=True)
-        def test_without_data(): sums(3 * 2**20)
-    """)
-    result = predicting.check(fresh=True)
-    assert result.ret == 0 and result.tests["test_without_data"].peak == 9 * 12
-
-
 def test_torchs_memory_functions_read_the_prediction(predicting):
     predicting.write("""
         SHARED = mib(10).cuda()

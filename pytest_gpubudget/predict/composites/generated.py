@@ -8,6 +8,7 @@ from pytest_gpubudget.predict.allocator import Owner
 from pytest_gpubudget.predict.device.redirector import Redirector
 from pytest_gpubudget.predict.device.residence import TAGS, Owned, memory_of
 from pytest_gpubudget.predict.tracer import Tracer
+from pytest_gpubudget.system.patching import patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.operators import tensors_in
 
@@ -16,20 +17,25 @@ _POOL = Owner()
 _Generated = Callable[[list[Any]], Any]
 
 
-def adapt(graph: Any, static: Collection[int]) -> None:
+def adapt(graph: Any, static: Collection[int], names_the_card: bool) -> None:
     """`static` has the positions of the inputs whose addresses stay, such as weights."""
     if not getattr(graph, "current_callable", None):
         return
-    graph.current_callable = partial(_placing_results, graph.current_callable)
+    graph.current_callable = partial(_placing, graph.current_callable, names_the_card)
     # As with mode="reduce-overhead". torch gives up on a graph that changes its other inputs.
     if internals.config.triton.cudagraphs and set(graph.mutated_input_idxs) <= set(static):
         graph.current_callable = partial(_as_a_cuda_graph, graph.current_callable, set(static))
 
 
-def _placing_results(generated: _Generated, inputs: list[Any]) -> Any:
-    """Where no operator is followed, nothing else tells that the results are on the card."""
-    redirector = Redirector.current
-    if not (redirector and redirector.residence is TAGS and redirector.has(*tensors_in(inputs))):
+def _placing(generated: _Generated, names_the_card: bool, inputs: list[Any]) -> Any:
+    """A graph runs on one side as a whole. No operator tells which."""
+    if (redirector := Redirector.current) is None:
+        return generated(inputs)
+    if (tracer := Tracer.at_work()) is not None:
+        is_the_hosts = not names_the_card and tracer.placement.are_the_hosts(tensors_in(inputs))
+        with patched(tracer.placement, "is_in_a_hosts_graph", is_the_hosts):
+            return generated(inputs)
+    if not (names_the_card or redirector.has(*tensors_in(inputs))):
         return generated(inputs)
     # The graph frees its inputs as it goes, and hands some on for the backward pass.
     hosts = [each for each in _memory(inputs) if not TAGS.has(each[0])]

@@ -15,10 +15,12 @@ from pytest_gpubudget.predict.composites import (
     generated,
     higher_order,
     provenance,
+    whereabouts,
 )
 from pytest_gpubudget.predict.composites.recipes import RECIPES, Recipe
 from pytest_gpubudget.predict.device.redirector import Redirector
 from pytest_gpubudget.predict.device.residence import memory_of
+from pytest_gpubudget.predict.device.triton_kernels import in_graphs as triton_calls
 from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import compiled, internals
 from pytest_gpubudget.tracking.operators import by_name, find, overriding, tensors_in
@@ -43,12 +45,14 @@ def as_on_cuda(card_now: Callable[[], Card | None]) -> AbstractContextManager[No
 def _tracing(card: Card) -> Iterator[None]:
     attention.register_kernels()
     kernels = {find(name): partial(_trace, card, find(name), RECIPES[name]) for name in _DIFFERING}
-    lower = partial(_lower, internals.find("compile_fx_inner"))
+    inductor = internals.find("compile_fx_inner")
     with (
         overriding("AutogradCPU", kernels),
         autocast.as_on_cuda(),
         _placing_optimizer_state(),
-        internals.replaced("compile_fx_inner", lower),
+        whereabouts.answering() as places,
+        triton_calls.recognised(),
+        internals.replaced("compile_fx_inner", partial(_lower, inductor, places)),
         # The key of that cache is made before attention's back end is chosen.
         internals.replaced("should_use_local_autograd_cache", lambda: False),
         # Through no other may a plain run be handed these graphs.
@@ -91,7 +95,9 @@ def _cached_apart(tag: object) -> Any:
     return config.patch(cache_key_tag=f"{config.cache_key_tag} {tag}")
 
 
-def _lower(inductor: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+def _lower(
+    inductor: Callable[..., Any], places: whereabouts.Places, module: Any, *args: Any, **kwargs: Any
+) -> Any:
     higher_order.fuse_flex_attention(module)
     # For a CPU, that setting would only keep buffers for longer.
     with (
@@ -99,7 +105,7 @@ def _lower(inductor: Callable[..., Any], module: Any, *args: Any, **kwargs: Any)
         internals.config.patch({"triton.cudagraphs": False}),
     ):
         provenance.note(graph := inductor(module, *args, **kwargs))
-    generated.adapt(graph, kwargs.get("static_input_idxs", ()))
+    generated.adapt(graph, kwargs.get("static_input_idxs", ()), places.names_the_card)
     return graph
 
 

@@ -13,7 +13,13 @@ from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
 from pytest_gpubudget.predict import warned
-from pytest_gpubudget.predict.device.redirector import Redirector, Where, check_card, meaning
+from pytest_gpubudget.predict.device.redirector import (
+    ON_THE_CARD,
+    Redirector,
+    Where,
+    check_card,
+    meaning,
+)
 from pytest_gpubudget.system.patching import added, in_new_threads, patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import set_eval_frame
@@ -61,13 +67,19 @@ def is_innermost() -> bool:
 def _in_a_graph(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """All of redirection that torch.compile can trace."""
     if func is Tensor.cuda:
-        return args[0]
+        return args[0].to(ON_THE_CARD)
+    if func is Tensor.get_device and args[0].is_cuda:
+        return args[0].device.index
+    if func is Tensor.type and len(args) == 1 and not kwargs and args[0].is_cuda:
+        return func(args[0]).replace("torch.", "torch.cuda.")
+    if func is Tensor.type and len(args) == 2 and isinstance(args[1], str) and "cuda" in args[1]:
+        return func(args[0], args[1].replace("cuda.", "")).to(ON_THE_CARD)
     if func is Tensor.unflatten:  # Before 2.14, the compiler cannot follow it from inside a mode.
         return torch.unflatten(*args, **kwargs)
     if func is Tensor.to and len(args) > 1 and _is_cuda(args[1]):
-        args = (args[0], "cpu", *args[2:])
+        args = (args[0], ON_THE_CARD, *args[2:])
     if _is_cuda(kwargs.get("device")):
-        kwargs = {**kwargs, "device": "cpu"}
+        kwargs = {**kwargs, "device": ON_THE_CARD}
     return func(*args, **kwargs)
 
 

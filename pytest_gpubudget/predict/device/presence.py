@@ -28,7 +28,7 @@ Listener = Callable[[FrameType], None]
 
 def is_shown() -> bool:
     """Whether code is told of the predicted GPU."""
-    return bool(_SHOWN.holders)
+    return len(_SHOWN.holders) > 0  # torch 2.10 cannot compile `bool` of a list.
 
 
 def shown_card() -> Card | None:

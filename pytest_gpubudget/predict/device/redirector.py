@@ -45,7 +45,7 @@ _STANDING_FOR = {Where.DEVICE: ON_THE_CARD, Where.HOST: torch.device("cpu")}
 _AS_IF_THERE = torch.device("cpu")
 _TENSOR_TYPE = re.compile(r"torch\.(cuda\.)?(\w+Tensor)")
 #: The frames between a caller and this mode.
-_PLUMBING = (
+PLUMBING = (
     *(frames.OWN + "predict", frames.TORCH + "overrides.py"),
     *(inspect.getfile(DeviceContext), frames.TORCH + "_dynamo"),
 )
@@ -254,7 +254,7 @@ class Redirector:
         if self.residence.follows_operators:
             with internals.DisableTorchFunction():
                 is_unseen = func is not Tensor.__format__ or args[0].dim()
-                if is_unseen and not frames.caller(_PLUMBING).startswith(frames.OWN):
+                if is_unseen and not frames.caller(PLUMBING).startswith(frames.OWN):
                     self._read_back(args[0])
         return self._run(None, func, args, kwargs)
 
@@ -344,8 +344,11 @@ def _are_positions(index: Any) -> bool:
 
 
 def _pretends() -> bool:
-    caller = frames.caller(_PLUMBING)
-    return not caller.startswith((frames.TORCH, frames.OWN)) or caller.startswith(_TOLD_OF_THE_CARD)
+    return is_told_of_the_card(frames.caller(PLUMBING))
+
+
+def is_told_of_the_card(file: str) -> bool:
+    return not file.startswith((frames.TORCH, frames.OWN)) or file.startswith(_TOLD_OF_THE_CARD)
 
 
 _TENSOR: Any = Tensor

@@ -13,14 +13,13 @@ import torch
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.model.errors import CannotPredict, NeedsRealGpu
-from pytest_gpubudget.predict.composites import graphs, packed
+from pytest_gpubudget.predict.composites import graphs, packed, whereabouts
 from pytest_gpubudget.predict.device import (
     cuda_module,
     custom_ops,
     distributed,
     pinning,
     presence,
-    triton_kernels,
 )
 from pytest_gpubudget.predict.device.graphs import stand_ins as cuda_graphs
 from pytest_gpubudget.predict.device.intercepting import redirected_by
@@ -32,6 +31,7 @@ from pytest_gpubudget.predict.device.redirector import (
     meaning,
 )
 from pytest_gpubudget.predict.device.residence import TAGS
+from pytest_gpubudget.predict.device.triton_kernels import launching as triton_kernels
 from pytest_gpubudget.predict.tracer import Tracer
 from pytest_gpubudget.system import after_import, roles
 from pytest_gpubudget.system.patching import Shared, added, patched
@@ -59,6 +59,7 @@ def _on_the_cpu(device: Any) -> Any:
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield from cuda_module.replacements()
     yield from cuda_graphs.replacements()
+    yield from whereabouts.replacements()
     yield from _mixed_precision()
     yield from _data()
     yield from _grouping()
