@@ -95,9 +95,10 @@ class Placement:
         return False
 
     def are_the_hosts(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the code has left them there, though it uses the device. Wrappers do not tell."""
-        is_known = not (self.assumes_the_model or internals.are_functorch_transforms_active())
-        return is_known and are_ordinary(tensors) and not self.would_run_there(tensors)
+        """Whether the code has left them there, though it uses the device."""
+        if self.assumes_the_model:
+            return False
+        return are_ordinary(tensors) and not self.would_run_there(tensors)
 
     def put(self, memory: Iterable[Owned], is_inferred: bool) -> None:
         for owner, size in memory:

@@ -49,6 +49,7 @@ _NAMES = {
     "torch._C:_dynamo.eval_frame": "set_eval_frame",
     "torch._C:_dynamo.guards": "_empty_strided_cpu",
     "torch._C:_functions": "AccumulateGrad",
+    "torch._C:_functorch": "get_unwrapped is_functorch_wrapped_tensor",
     "torch._C:_nn": "_parse_to",
     "torch._decomp.decompositions": "_fused_rms_norm_backward",
     "torch._dynamo.callback:CompilationCallbackHandler": "install_callbacks",

@@ -108,6 +108,10 @@ IDIOMS = [
     "assert Q().cuda()(torch.ones(2, 2).cuda()).is_cuda",
     "x = torch.ones(2, device='cuda', requires_grad=True); "
     "torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).sum().backward()",
+    "f = lambda x: torch.ones(1, device=x.device); x = torch.ones(2); "
+    "assert [torch.vmap(f)(each).is_cuda for each in (x.cuda(), x)] == [True, False]",
+    "f = lambda x: x.sum() * x.is_cuda; x = torch.ones(2); "
+    "assert [torch.func.grad(f)(each).sum() for each in (x.cuda(), x)] == [2, 0]",
     "x = torch.ones(2).cuda(); torch.testing.assert_close(x, x.clone()); print(x)",
     "with torch.autocast('cuda'): nn.LSTM(8, 8).cuda()(torch.ones(2, 2, 8).cuda())",
     "torch.backends.cudnn.benchmark = False; assert nn.LSTM(2, 2).cuda()(torch.ones(1, 2).cuda())",
@@ -190,6 +194,16 @@ def test_autocast_casts_what_it_would_on_a_gpu(predicting):
             assert torch.cuda.default_generators[0].initial_seed() == torch.cuda.initial_seed()
     """)
     predicting.check().assert_outcomes(passed=1)
+
+
+def test_a_move_inside_a_transform_copies_only_what_is_on_the_host(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize("start", ["cuda", "cpu"])
+        def test_it(start):
+            torch.vmap(lambda row: row.to("cuda").sin())(torch.ones(4, 2**18, device=start))
+    """)
+    assert [test.peak for test in predicting.check().tests.values()] == [8, 8]
 
 
 def test_a_fixtures_gradient_is_where_its_tensor_is(predicting):

@@ -74,11 +74,10 @@ TAGS = Tags()
 
 def memory_of(tensor: Tensor) -> list[Owned]:
     """Its memory on the CPU. Call it with torch functions disabled."""
+    while internals.is_functorch_wrapped_tensor(tensor):
+        tensor = internals.get_unwrapped(tensor)
     is_plain = type(tensor) in PLAIN or torch.nn.parameter.is_lazy(tensor)
     if is_plain and tensor.is_cpu and internals.has_storage(tensor):
-        try:
-            storage = tensor.untyped_storage()
-        except NotImplementedError:  # One of torch.func's wrappers.
-            return []
+        storage = tensor.untyped_storage()
         return [] if internals.is_zerotensor(tensor) else [(storage, storage.nbytes())]
     return [(b.owner, b.size_bytes) for b in buffers_of(tensor) if b.device.type == "cpu"]

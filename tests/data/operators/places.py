@@ -60,6 +60,9 @@ CALLS = """
     torch.linspace(0, 1, 2, device=0); torch.scalar_tensor(1, device=0); torch.signal.windows.hann(4, device=0)
     torch.autograd.grad((x.cpu() * 2).sum(), x); torch.func.grad(torch.sum)(x); torch.vmap(torch.sin)(x)
     torch.func.jacrev(torch.sin)(x[0]); torch.func.jacfwd(torch.sin)(x[0]); torch.func.vjp(torch.sin, x)[0]
+    torch.vmap(beside)(x); torch.vmap(beside)(h); torch.func.jvp(beside, (x,), (x,)); torch.func.functionalize(beside)(x)
+    torch.func.vjp(beside, x)[0]; torch.func.hessian(lambda x: beside(x)[0].sum())(x[0]); torch.vmap(torch.Tensor.cpu)(x)
+    torch.func.grad(lambda x: x.cpu().sum())(x); torch.func.grad(lambda h: h.cuda().sum())(h)
     torch.autograd.functional.jacobian(torch.sin, x[0]); torch.autograd.functional.hvp(torch.sum, x, x)
     distributions.Normal(x, 1.0).scale; distributions.Normal(0.0, 1.0).sample(); distributions.Uniform(x, 9.0).sample()
     distributions.Bernoulli(logits=x).enumerate_support(); distributions.Beta(x, x).sample()
@@ -82,6 +85,10 @@ CALLS = [each.strip() for each in CALLS.strip().replace("\n", ";").split(";")]
 def saved(value, **options):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def beside(x):
+    return x.sin(), torch.ones(2, device=x.device), torch.ones(2).to(x), x.cuda(), x.cpu()
 
 
 def layer():
