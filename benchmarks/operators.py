@@ -20,7 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
-from data.operators.traces import figures  # noqa: E402
+from data.operators.traces import LAYOUTS, figures  # noqa: E402
 from virtual_gpu import Machine  # noqa: E402
 
 CHECKED = ROOT / "pytest_gpubudget/predict/kernels/checked.py"
@@ -50,11 +50,12 @@ class Pass:
     waits_alike: bool
 
 
-def run_side(path, pattern, variables):
+def run_side(path, options, variables):
     """Starts again after an entry that ends the process."""
     path.touch()
     variables = variables | {"PYTHONHASHSEED": "0"}  # Some samples are made from sets.
-    command = [sys.executable, Path(__file__).with_name("operators_worker.py"), path, pattern]
+    worker = Path(__file__).with_name("operators_worker.py")
+    command = [sys.executable, worker, path, options.only, options.inputs, options.gradients]
     while True:
         before = path.stat().st_size
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
@@ -168,13 +169,15 @@ def main():
     choice.add_argument("--only", default="", metavar="REGEX", help="and list each wrong pass")
     choice.add_argument("--write", action="store_true", help=f"rewrite {CHECKED.name}")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep and reuse the traces")
+    for name in ("--inputs", "--gradients"):
+        parser.add_argument(name, choices=LAYOUTS, default="own", help="their layout in memory")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         card = Machine.create(Path(scratch), **A100).environment()
-        real = run_side(folder / "real", options.only, card)
-        predicted = run_side(folder / "predicted", options.only, {"CUDA_VISIBLE_DEVICES": ""})
+        real = run_side(folder / "real", options, card)
+        predicted = run_side(folder / "predicted", options, {"CUDA_VISIBLE_DEVICES": ""})
     entries = {
         name: list(passes(entry["samples"], predicted[name]["samples"]))
         for name, entry in real.items()

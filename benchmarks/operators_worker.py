@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from data.operators import cases
-from data.operators.traces import run, take_the_workspaces, this_side
+from data.operators.traces import laid_out, run, take_the_workspaces, this_side
 
 SAMPLES = 8
 #: The dtype of the inputs, and of autocast.
@@ -36,14 +36,15 @@ VARIANTS = {
 }
 
 
-def on_the_card(value):
-    """With the strides that it has."""
+def on_the_card(layout, value):
+    """With the strides that it has in this layout."""
     if isinstance(value, str | torch.device) and str(value) == "cpu":
         return "cuda"
     if not isinstance(value, torch.Tensor):
         return value
     if value.layout != torch.strided:
         return value.detach().cuda().requires_grad_(value.requires_grad)
+    value = laid_out(value, layout)
     whole = value.detach().as_strided([value.untyped_storage().nbytes() // value.itemsize], [1], 0)
     moved = whole.cuda().as_strided(value.shape, value.stride(), value.storage_offset())
     return moved.detach().requires_grad_(value.requires_grad)
@@ -99,7 +100,7 @@ def describe(args, kwargs):
     return str(tree_map(short, (*args, kwargs))).replace("'", "")[:240]
 
 
-def sweep(make_calls, info, side):
+def sweep(inputs, gradients, make_calls, info, side):
     calls = {}
     for variant, (dtype, autocast) in VARIANTS.items():
         torch.manual_seed(0)
@@ -107,11 +108,12 @@ def sweep(make_calls, info, side):
             made = make_calls(info, dtype)
         for number, call in enumerate(made):
             calls[f"{variant} {number} {describe(*call[1:])}"] = (*call, autocast)
+    move = partial(on_the_card, inputs)
     gc.collect()
     with side.session():
         take_the_workspaces()
         return {
-            label: run(side, function, *tree_map(on_the_card, given), autocast)
+            label: run(side, function, *tree_map(move, given), autocast, gradients)
             for label, (function, *given, autocast) in calls.items()
         }
 
@@ -120,15 +122,18 @@ def case(name, side):
     return {name: cases.trace(side, name)}
 
 
-def main(path, pattern):
+def main(path, pattern, *layouts):
     """Goes on after the last entry that was begun, as a missing library may end the process."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     functions = (*op_db, *unary, *binary, *pointwise, *reducing, *other)
     entries = {
-        info.full_name: ("operator", partial(sweep, operator_calls, info)) for info in functions
+        info.full_name: ("operator", partial(sweep, *layouts, operator_calls, info))
+        for info in functions
     }
-    entries |= {info.name: ("module", partial(sweep, module_calls, info)) for info in module_db}
+    entries |= {
+        info.name: ("module", partial(sweep, *layouts, module_calls, info)) for info in module_db
+    }
     # The project's own cases have operators that torch has no samples for. They are in no figure.
     entries |= {f"case: {name}": ("case", partial(case, name)) for name in cases.CASES}
     begun = {json.loads(line)["name"] for line in path.read_text().splitlines()}
@@ -147,4 +152,4 @@ def main(path, pattern):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -83,6 +83,14 @@ def test_results_and_gradients_are_laid_out_as_on_a_gpu(virtual_gpu):
     assert {each[0][-1] for each in real.values()} >= {1, 3}  # Some lose channels last.
 
 
+def test_inputs_and_gradients_of_any_layout_request_what_is_predicted(virtual_gpu):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    real = printed("strided")
+    assert printed("strided", CUDA_VISIBLE_DEVICES="") == real
+    refused = [call for call, passes in real.items() if isinstance(passes[-1], str)]
+    assert len(refused) < len(real) / 100
+
+
 def test_idioms_wait_for_the_card_as_often_as_torch_warns_that_they_do(virtual_gpu):
     virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
     real = printed("idioms")

@@ -8,13 +8,16 @@ from pytest_gpubudget.predict.kernels.plan import (
     Given,
     Plan,
     Results,
+    Rule,
+    copies,
     copying,
+    largest,
     rule,
     size,
     steady,
     wide,
 )
-from pytest_gpubudget.predict.kernels.reducing import staging
+from pytest_gpubudget.predict.kernels.reducing import over_everything, staging
 
 
 @rule("native_dropout")
@@ -38,9 +41,13 @@ def _bernoulli(given: Given, results: Results, card: Card) -> Plan:
 
 
 @rule("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
+@steady
 def _normal(given: Given, results: Results, card: Card) -> Plan:
-    """The forms that initialise weights, with two numbers, have no scratch."""
-    return Plan(not_derived="torch.normal of tensors")
+    """Deviations in a tensor are checked by their minimum. A single one gets a buffer."""
+    if not isinstance(deviations := given["std"], Tensor):
+        return Plan(after=[size(results[0])])
+    each = deviations.element_size()
+    return Plan(after=largest([each, *over_everything(deviations, each, card)], [each, 1]))
 
 
 @rule("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "huber_loss")
@@ -58,8 +65,21 @@ def _loss(given: Given, results: Results, card: Card) -> Plan:
     return Plan(sizes={0: max(size(each), each.element_size())}, after=[second, *summing])
 
 
-rule("nll_loss_forward", "nll_loss_backward")(copying("self", "target"))
-rule("nll_loss2d_forward")(copying("self", "target"))
+rule("nll_loss_forward")(copying("self", "target", "weight"))
+rule("nll_loss_backward")(copying("self", "target", "weight", "grad_output"))
+
+
+def _of_pixels(*arguments: str) -> Rule:
+    """Only the kernels that reduce need contiguous arguments."""
+    return steady(
+        lambda given, *_: Plan(
+            after=copies(*(given[name] for name in arguments)) if given["reduction"] else ()
+        )
+    )
+
+
+rule("nll_loss2d_forward")(_of_pixels("self", "target", "weight"))
+rule("nll_loss2d_backward")(_of_pixels("target", "weight"))
 
 
 @rule("multi_margin_loss", "multilabel_margin_loss_forward")
@@ -67,4 +87,9 @@ def _margin(given: Given, results: Results, card: Card) -> Plan:
     """A loss for each sample, which are then summed."""
     source = given["self"]
     is_summed = given["reduction"] and source.dim() == 2
-    return Plan(after=[len(source) * source.element_size()] if is_summed else [])
+    losses = [len(source) * source.element_size()] if is_summed else []
+    return Plan(after=[*copies(source, given["target"], given.get("weight")), *losses])
+
+
+rule("multi_margin_loss_backward")(copying("self", "grad_output", "target", "weight"))
+rule("multilabel_margin_loss_backward")(copying("self", "grad_output", "target"))

@@ -47,31 +47,60 @@ def _channels_first(*arguments: str) -> Rule:
     )
 
 
+def _of_batches(usual: Rule) -> Rule:
+    """For a kernel that reads an input without a batch axis where it lies."""
+
+    def plan(given: Given, results: Results, card: Card) -> Plan:
+        is_batch = given["self"].dim() == len(given["output_size"]) + 2
+        return usual(given, results, card) if is_batch else Plan()
+
+    return plan
+
+
+def _resampling(argument: str) -> Rule:
+    """Its kernel for channels last needs four of them, which a colour image lacks."""
+    wide, narrow = _either_layout(argument, argument), _channels_first(argument)
+
+    def plan(given: Given, results: Results, card: Card) -> Plan:
+        if (image := given[argument]).shape == results[0].shape:
+            return Plan()
+        return (wide if image.shape[1] >= 4 else narrow)(given, results, card)
+
+    return plan
+
+
 rule("max_pool2d_with_indices", "max_pool3d_with_indices")(_either_layout("self", "self"))
-rule("avg_pool2d", "_adaptive_avg_pool2d")(_either_layout("self", "self"))
-rule("upsample_nearest2d", "_upsample_nearest_exact2d")(_either_layout("self", "self"))
+rule("avg_pool2d")(_either_layout("self", "self"))
 rule("max_pool2d_with_indices_backward", "avg_pool2d_backward")(
     _either_layout("self", "self", "grad_output")
 )
 rule("max_pool3d_with_indices_backward", "_adaptive_avg_pool2d_backward")(
     _either_layout("self", "grad_output")
 )
-rule("upsample_nearest2d_backward", "_upsample_nearest_exact2d_backward")(
-    _either_layout("grad_output", "grad_output")
-)
-rule("upsample_bilinear2d_backward")(_either_layout("grad_output", "grad_output"))
 
-rule("adaptive_max_pool2d", "upsample_nearest3d", "_upsample_nearest_exact3d")(
-    _channels_first("self")
-)
+rule("_adaptive_avg_pool2d")(_of_batches(_either_layout("self", "self")))
+rule("adaptive_max_pool2d")(_of_batches(_channels_first("self")))
+rule("_adaptive_avg_pool3d", "adaptive_max_pool3d")(_of_batches(copying("self")))
+
+rule("upsample_nearest2d", "_upsample_nearest_exact2d")(_resampling("self"))
+rule(
+    *("upsample_nearest2d_backward", "_upsample_nearest_exact2d_backward"),
+    "upsample_bilinear2d_backward",
+)(_resampling("grad_output"))
+
+rule("upsample_nearest3d", "_upsample_nearest_exact3d")(_channels_first("self"))
+rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")(_channels_first("self"))
 rule("adaptive_max_pool2d_backward")(_channels_first("grad_output", "indices"))
 rule("upsample_trilinear3d_backward")(_channels_first("grad_output"))
 
-rule("avg_pool3d", "_adaptive_avg_pool3d", "adaptive_max_pool3d")(copying("self"))
-rule("reflection_pad2d", "upsample_nearest1d")(copying("self"))
+rule("avg_pool3d", "upsample_nearest1d", "_upsample_nearest_exact1d")(copying("self"))
+rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")(copying("self"))
 rule("max_unpool2d", "max_unpool3d")(copying("self", "indices"))
 rule(
     *("avg_pool3d_backward", "_adaptive_avg_pool3d_backward", "adaptive_max_pool3d_backward"),
+    *("upsample_nearest1d_backward", "_upsample_nearest_exact1d_backward"),
     *("upsample_nearest3d_backward", "_upsample_nearest_exact3d_backward"),
-    *("upsample_bicubic2d_backward", "reflection_pad2d_backward"),
+    *("_upsample_bilinear2d_aa_backward", "_upsample_bicubic2d_aa_backward"),
+    *("upsample_linear1d_backward", "upsample_bicubic2d_backward"),
+    *("reflection_pad1d_backward", "reflection_pad2d_backward", "fractional_max_pool2d_backward"),
 )(copying("grad_output"))

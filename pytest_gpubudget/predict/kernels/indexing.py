@@ -14,12 +14,13 @@ from pytest_gpubudget.predict.kernels.plan import (
     Results,
     beyond,
     copies,
-    copying,
+    flattening,
     largest,
     parts,
     round_up,
     rule,
     size,
+    steady,
     wide,
 )
 from pytest_gpubudget.tracking.internals import RELEASE
@@ -75,7 +76,7 @@ def _index_put(given: Given, results: Results, card: Card) -> Plan:
     storage = cub.sort(count, 8, 8, max(((target.numel() - 1) // row).bit_length(), 1))
     return Plan(
         after=[
-            *copies(target),
+            *copies(results[0]),
             8 * count,
             *([] if is_ready else [spread]),
             *([size(target)] if are_apart else []),
@@ -125,7 +126,7 @@ def _windows_backward(given: Given, results: Results, card: Card) -> Plan:
     return Plan(after=[8 * ((windows - 1) * given["step"] + given["size"])])
 
 
-rule("embedding")(copying("indices"))
+rule("embedding")(steady(lambda given, *_: Plan(after=flattening(given["indices"]))))
 
 
 def _summing_rows(given: Given, gradient: Tensor, result: Tensor, card: Card) -> Plan:

@@ -1,7 +1,6 @@
 """Normalisation layers."""
 
 import math
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     Plan,
     Results,
     copies,
+    flattening,
     parts,
     rule,
     size,
@@ -28,7 +28,7 @@ from pytest_gpubudget.tracking.internals import RELEASE
 def _norm(given: Given, results: Results, card: Card) -> Plan:
     source = given["input"]
     statistics = {n: results[n].numel() * wide(source) for n in range(1, len(results))}
-    return Plan(before=copies(source), sizes=statistics)
+    return Plan(before=copies(source, given["weight"], given.get("bias")), sizes=statistics)
 
 
 @rule("native_layer_norm_backward", "_fused_rms_norm_backward")
@@ -43,7 +43,8 @@ def _norm_backward(given: Given, results: Results, card: Card) -> Plan:
         partial = wanted[0].new_empty(blocks, width, device="meta")
         sums = [size(partial)] * len(wanted)
         sums += [size(wanted[0]), *staging(partial, 0, wide(partial), card)]
-    return Plan(before=copies(source), after=[*copies(given["grad_out"]), *sums])
+    inputs = copies(source, given["weight"], given.get("bias"))
+    return Plan(before=inputs, after=[*copies(given["grad_out"]), *sums])
 
 
 @rule("native_group_norm")
@@ -108,9 +109,21 @@ def _batch_norm(given: Given, results: Results, card: Card) -> Plan:
     trains = given.get("training", len(results) > 3)
     is_own = not uses_cudnn(source, given["weight"], given["bias"])
     statistics = dict.fromkeys((1, 2), source.shape[1] * wide(source) if trains or is_own else 0)
-    is_staged = is_own and trains and source.numel() and _has_channels_last(source)
-    scratch = _staging_by_channel(source, 4) if is_staged else []
-    return Plan(sizes=statistics, after=scratch)
+    is_scanned = is_own and trains and source.numel()
+    return Plan(sizes=statistics, after=_taking_statistics(source, card) if is_scanned else [])
+
+
+def _taking_statistics(source: Tensor, card: Card) -> list[int]:
+    """A layout that has no kernel is left to `var_mean`, which takes bfloat16 as float32."""
+    if source.is_contiguous():
+        return _staging_by_channel(source, 4) if source.stride(1) == 1 else []
+    if source.dim() == 4 and _has_channels_last(source):
+        return _staging_by_channel(source, 4)
+    widened = []
+    if source.dtype is torch.bfloat16:
+        source = torch.empty_like(source, dtype=torch.float32, device="meta")
+        widened = [size(source)]
+    return [*widened, *staging(source, [0, *range(2, source.dim())], 16, card)]
 
 
 @rule("native_batch_norm_backward", "batch_norm_backward")
@@ -119,17 +132,14 @@ def _batch_norm_backward(given: Given, results: Results, card: Card) -> Plan:
     trains = given.get("train", given.get("update"))
     if trains and uses_cudnn(source, given["weight"], results[2]):
         return Plan(before=copies(above, like=source))
-    if not _has_channels_last(source):  # The pixels are flattened, by a view if there is one.
-        return Plan(before=[size(t) for t in (source, above) if not _flattens(t)])
-    if not given["output_mask"][0] or not (trains or any(given["output_mask"][1:])):
+    if not (trains or any(given["output_mask"][1:])):
+        return Plan()
+    if not _has_channels_last(source):
+        return Plan(before=flattening(source, above, start=2))
+    if not given["output_mask"][0]:
         return Plan()
     # Two sums for each channel, and the gradients of both weights, wanted or not.
     unwanted = [
         size(given["weight"]) for r in results[1:] if r is None and given["weight"] is not None
     ]
     return Plan(before=[source.shape[1] * wide(source)] * 2 + unwanted)
-
-
-def _flattens(image: Tensor) -> bool:
-    axes = [axis for axis in zip(image.shape[2:], image.stride()[2:], strict=True) if axis[0] != 1]
-    return all(outer == n * inner for (_, outer), (n, inner) in pairwise(axes))

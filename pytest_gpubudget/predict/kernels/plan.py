@@ -1,6 +1,7 @@
 """How a rule describes a kernel's allocations, and what all rules share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +74,27 @@ def copies(*tensors: Tensor | None, like: Tensor | None = None) -> list[int]:
     """Of those that are not contiguous; with channels last, if `like` has them there."""
     layout = torch.contiguous_format if like is None else suggest_memory_format(like)
     return [size(t) for t in tensors if t is not None and not t.is_contiguous(memory_format=layout)]
+
+
+def flattening(*tensors: Tensor, start: int = 0) -> list[int]:
+    """The copies that `flatten` makes, where no view will do."""
+
+    def has_a_view(tensor: Tensor) -> bool:
+        axes = _axes(tensor, start)
+        return all(outer == n * inner for (_, outer), (n, inner) in pairwise(axes))
+
+    return [size(tensor) for tensor in tensors if not has_a_view(tensor)]
+
+
+def is_in_order(tensor: Tensor) -> bool:
+    """Whether an element-wise result of it is contiguous. Gaps and expanded axes do not matter."""
+    strides = [stride for _, stride in _axes(tensor) if stride]
+    return strides == sorted(strides, reverse=True)
+
+
+def _axes(tensor: Tensor, start: int = 0) -> list[tuple[int, int]]:
+    axes = zip(tensor.shape[start:], tensor.stride()[start:], strict=True)
+    return [(length, stride) for length, stride in axes if length != 1]
 
 
 def largest(*phases: Sequence[int]) -> Sequence[int]:

@@ -35,6 +35,8 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
     if "beta" not in given:
         operands.insert(0, given["self"])
     copied = [size(matrix) for matrix in operands if not suits_cublas(matrix)]
+    if "vec" in given and not given["vec"].stride(0):
+        copied += copies(given["vec"])
     plan = Plan(after=copied, uses_cublas=results[0].numel() > 0)
     if RELEASE >= (2, 12) or "mat1" not in given or not _is_a_bias(given["self"], given["mat2"]):
         return plan

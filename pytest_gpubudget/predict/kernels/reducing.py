@@ -17,6 +17,8 @@ from pytest_gpubudget.predict.kernels.plan import (
     Rule,
     copies,
     copying,
+    flattening,
+    is_in_order,
     parts,
     rule,
     size,
@@ -50,8 +52,31 @@ def _reduction(total_bytes: Callable[[Tensor], int]) -> Rule:
 
 
 rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm")(_reduction(wide))
-rule("max", "min", "amax", "amin")(_reduction(Tensor.element_size))
-rule("argmax", "argmin", "var", "std", "var_mean", "std_mean")(_reduction(lambda _: 16))
+rule("amax", "amin")(_by_extreme := _reduction(Tensor.element_size))
+rule("var", "std", "var_mean", "std_mean")(_reduction(lambda _: 16))
+
+
+def over_everything(source: Tensor, total_bytes: int, card: Card) -> list[int]:
+    """The scratch of a reduction that takes a contiguous input."""
+    flat = torch.empty(source.numel(), dtype=source.dtype, device="meta")
+    return [*copies(source), *staging(flat, None, total_bytes, card)]
+
+
+@rule("max", "min")
+@steady
+def _extreme(given: Given, results: Results, card: Card) -> Plan:
+    if "dim" in given or "other" in given:
+        return _by_extreme(given, results, card)
+    return Plan(after=over_everything(given["self"], results[0].element_size(), card))
+
+
+@rule("argmax", "argmin")
+@steady
+def _position(given: Given, results: Results, card: Card) -> Plan:
+    source = given["self"]
+    if given["dim"] is None and flattening(source):
+        return Plan(after=over_everything(source, 16, card))
+    return Plan(after=staging(source, given["dim"], 16, card))
 
 
 @rule("any", "all")
@@ -64,8 +89,11 @@ def _truth(given: Given, results: Results, card: Card) -> Plan:
 
 @rule("aminmax")
 def _extremes(given: Given, results: Results, card: Card) -> Plan:
-    source = given["self"]
-    return Plan(after=staging(source, given["dim"], 2 * source.element_size(), card))
+    source, dim = given["self"], given["dim"]
+    pair = 2 * source.element_size()
+    if dim is None:
+        return Plan(after=over_everything(source, pair, card))
+    return Plan(after=staging(source, dim, pair, card))
 
 
 @rule("count_nonzero")
@@ -92,7 +120,8 @@ def _scan(given: Given, results: Results, card: Card) -> Plan:
     if not source.dim() or not source.numel():
         return Plan()
     converted = [size(result)] if source.dtype != result.dtype else []
-    dense = [] if source.is_contiguous() else [size(result)]
+    is_dense = is_in_order(source) if converted else source.is_contiguous()
+    dense = [] if is_dense else [size(result)]
     is_one_row = source.numel() == source.shape[given["dim"]]
     storage = [cub.scan(source.numel(), result.element_size())] if is_one_row else []
     return Plan(after=[*converted, *dense, *storage], not_derived=differing("cumprod"))
@@ -138,7 +167,9 @@ def _softmax(given: Given, results: Results, card: Card) -> Plan:
 @steady
 def _softmax_backward(given: Given, results: Results, card: Card) -> Plan:
     """It multiplies the gradient by the output before its kernel runs."""
-    return Plan(after=[size(given["output"]), *copies(given["grad_output"])])
+    above, output = given["grad_output"], given["output"]
+    is_ordered = is_in_order(above) and (all(above.stride()) or is_in_order(output))
+    return Plan(after=[*[size(output)] * (1 if is_ordered else 2), *copies(output)])
 
 
 rule("_log_softmax_backward_data")(copying("grad_output"))

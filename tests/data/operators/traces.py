@@ -106,8 +106,28 @@ def reads_values(func, args):
     return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*func.tags})
 
 
-def run(side, function, args, kwargs, autocast=None):
-    """A row for forward, and one for backward. `autocast` is a dtype."""
+def innermost(dim, tensor):
+    return tensor.movedim(dim, -1).contiguous().movedim(-1, dim) if tensor.dim() > 1 else tensor
+
+
+#: As `transpose`, `permute`, `chunk` and the gradient of `sum` leave a tensor.
+LAYOUTS = {
+    "own": lambda tensor: tensor,
+    "turned": lambda tensor: innermost(-2, tensor),
+    "channels-last": lambda tensor: innermost(1, tensor),
+    "gaps": lambda tensor: torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]],
+    "expanded": lambda tensor: tensor.flatten()[:1].clone().expand(tensor.shape),
+}
+
+
+def laid_out(tensor, layout):
+    if tensor.is_nested or tensor.layout != torch.strided or not tensor.dim() or not tensor.numel():
+        return tensor
+    return LAYOUTS[layout](tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def run(side, function, args, kwargs, autocast=None, gradients="own"):
+    """A row for forward, and one for backward. `autocast` is a dtype, and `gradients` a layout."""
     rows = [{}]
     try:
         inputs = tree_leaves((args, kwargs))
@@ -121,7 +141,7 @@ def run(side, function, args, kwargs, autocast=None):
         )
         if inputs and results:
             rows.append({})
-            above = [torch.ones_like(result) for result in results]
+            above = [laid_out(torch.ones_like(result), gradients) for result in results]
             with side.recording(rows[1]):
                 above += torch.autograd.grad(results, inputs, above, allow_unused=True)
     except Exception as error:
