@@ -32,6 +32,7 @@ _NAMES = {
         _SetExcludeDispatchKeyGuard
         _are_functorch_transforms_active _current_autograd_node _current_graph_task_id
         _disabled_torch_function_impl _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
+        _dispatch_kernel_for_dispatch_key_is_fallthrough _dispatch_tls_local_exclude_set
         _get_cudnn_allow_tf32 _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_enabled
         _get_cublas_allow_tf32 _get_fp32_precision_getter
         _get_deterministic_algorithms _get_function_stack_at _get_mkldnn_enabled _has_storage
@@ -51,7 +52,8 @@ _NAMES = {
     "torch._C:_functions": "AccumulateGrad",
     "torch._C:_functorch": "get_unwrapped is_functorch_wrapped_tensor",
     "torch._C:_nn": "_parse_to",
-    "torch._decomp.decompositions": "_fused_rms_norm_backward",
+    "torch._decomp.decompositions": """_fused_rms_norm_backward _replication_pad
+        _upsample_linear_vec""",
     "torch._dynamo.callback:CompilationCallbackHandler": "install_callbacks",
     "torch._dynamo.eval_frame": "skip_code _maybe_set_eval_frame",
     "torch._dynamo.eval_frame:TorchPatcher": "patch",

@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from pytest_gpubudget.system.patching import added
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import TorchDispatchMode
+
+_AUTOCAST = (internals.DispatchKey.AutocastCPU, internals.DispatchKey.AutocastCUDA)
 
 
 @contextmanager
@@ -20,6 +22,30 @@ def pushed(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         internals.pop_torch_dispatch_stack(None)
+
+
+def following_parts(
+    mode: TorchDispatchMode, func: Any, parts: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Runs a composite operator that has come to the mode whole, as under inference_mode.
+
+    torch has turned autocast off by then. Without a mode, it would still cast for the parts.
+    """
+    passed = internals.dispatch_tls_local_exclude_set()
+    with enable_reentrant_dispatch():
+        if internals.is_any_autocast_enabled():
+            still_due = [key for key in _AUTOCAST if not _has_cast_for(func, key)]
+            for key in (*still_due, internals.DispatchKey.PythonTLSSnapshot):
+                passed = passed.remove(key)
+            with internals.ExcludeDispatchKeyGuard(passed), pushed(mode):
+                return parts(*args, **kwargs)
+    with pushed(mode):
+        return parts(*args, **kwargs)
+
+
+def _has_cast_for(func: Any, key: Any) -> bool:
+    has_kernel = internals.dispatch_has_kernel_for_dispatch_key(name := func.name(), key)
+    return has_kernel and not internals.dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
 
 
 @contextmanager

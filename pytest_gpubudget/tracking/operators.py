@@ -67,7 +67,8 @@ class Operator:
         self.may_work_in_place = self.name in _IN_PLACE or self.name in _IN_PLACE_ONLY_IN
         #: How to run it so that the operators it is made of are seen. A back end may change these.
         self.parts: Callable[..., Any] | None = None
-        if is_composite(func):
+        self.is_composite = is_composite(func)
+        if self.is_composite:
             self.parts = partial(in_parts, func)
         self.kernel: Callable[..., Any] = func
         if type(func) is internals.OpOverload:  # The same, by a shorter way.

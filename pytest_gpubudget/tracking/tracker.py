@@ -21,7 +21,7 @@ from pytest_gpubudget.tracking.internals import (
     set_eval_frame,
 )
 from pytest_gpubudget.tracking.ledger import Ledger, Line, Use
-from pytest_gpubudget.tracking.modes import constructing_subclasses, pushed
+from pytest_gpubudget.tracking.modes import constructing_subclasses, following_parts, pushed
 from pytest_gpubudget.tracking.operators import PLAIN, Known, Operator, are_ordinary
 from pytest_gpubudget.tracking.origins import Origins
 from pytest_gpubudget.tracking.steps import updates
@@ -157,6 +157,8 @@ class Tracker(ABC):
         if not is_plain and self.looks_inside(types):
             return NotImplemented  # The subclass goes first, and its own operators come here.
         if operator.parts and is_plain and are_ordinary(args):
+            if operator.is_composite:
+                return following_parts(self._mode, func, operator.parts, args, kwargs)
             with pushed(self._mode):
                 return operator.parts(*args, **kwargs)
         self.operator_count += 1

@@ -134,6 +134,48 @@ def test_a_file_has_the_same_peaks_with_a_gpu_and_without(virtual_gpu, predictin
         assert peaks == pytest.approx([with_one.tests["test_before"].peak] * 3, rel=0.001)
 
 
+MODES = """
+    from torch.nn import functional as fn
+    pytestmark = pytest.mark.gpu_budget
+
+    @pytest.fixture
+    def deterministic():
+        torch.use_deterministic_algorithms(True)
+        yield
+        torch.use_deterministic_algorithms(False)
+
+    @pytest.mark.parametrize("mode", ["bilinear", "trilinear", "replicate"])
+    def test_deterministic(deterministic, mode):
+        shape = (4, 8, 16, 16, 16) if mode == "trilinear" else (4, 8, 64, 64)
+        x = torch.ones(shape, device="cuda", requires_grad=True)
+        y = fn.pad(x, [3] * 4, mode) if mode == "replicate" else fn.interpolate(x, None, 2, mode)
+        y.square().sum().backward()
+
+    @torch.inference_mode()
+    def test_evaluation():
+        head, x = nn.Linear(64, 8192).cuda(), torch.ones(2048, 64).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            fn.cross_entropy(head(x), torch.zeros(2048).long().cuda())
+
+    def test_gradients_by_sample():
+        model, x = nn.Linear(256, 256).cuda(), torch.ones(64, 256).cuda()
+        def loss(weights, row):
+            output = torch.func.functional_call(model, weights, row.to("cuda"))
+            return (output * torch.ones(256, 256, device=output.device)).sum()
+        torch.vmap(torch.func.grad(loss), (None, 0))(model.state_dict(), x)
+"""
+
+
+def test_determinism_inference_mode_and_transforms_have_the_peaks_of_a_gpu(virtual_gpu, predicting):
+    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
+    predicting.write(MODES)
+    with_one = predicting.check(fresh=True, device="auto")
+    without = predicting.check(fresh=True, device="auto", CUDA_VISIBLE_DEVICES="")
+    assert with_one.ret == without.ret == 0, with_one.text + without.text
+    real, ours = ([test.peak for test in each.tests.values()] for each in (with_one, without))
+    assert ours == pytest.approx(real, rel=0.001)
+
+
 PACKED = """
     from torch.nn.attention.varlen import varlen_attn
     pytestmark = pytest.mark.gpu_budget

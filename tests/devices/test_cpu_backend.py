@@ -117,6 +117,20 @@ def test_measuring_leaves_losses_weights_and_the_random_stream_alone(name):
     assert measured == train(name)
 
 
+def test_measuring_leaves_autocast_alone_under_inference_mode():
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+
+    @torch.inference_mode()
+    @torch.autocast("cpu")
+    def evaluate():
+        # Only the parts of the first two are cast, and none of the last one's.
+        return torch.inner(x, x), torch.linalg.multi_dot([x, x.T]), torch.cdist(x, x)
+
+    with Profiler("cpu", gpu=None).measure():
+        measured = evaluate()
+    torch.testing.assert_close(measured, evaluate(), rtol=0, atol=0)
+
+
 def test_the_gradients_of_a_shared_weight_are_summed_as_torch_does():
     def derive():
         layer = nn.Linear(1024, 1024)

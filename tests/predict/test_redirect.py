@@ -196,6 +196,23 @@ def test_autocast_casts_what_it_would_on_a_gpu(predicting):
     predicting.check().assert_outcomes(passed=1)
 
 
+@pytest.mark.parametrize("fake", [False, True])
+def test_autocast_casts_the_parts_of_an_operator_under_inference_mode(predicting, fake):
+    predicting.write(f"""
+        @pytest.mark.gpu_budget(fake={fake})
+        def test_it():
+            x, y = torch.ones(64, 64, 512).cuda().half(), torch.zeros(64, 512).long().cuda()
+            with torch.inference_mode(), torch.autocast("cuda"):
+                assert nn.functional.cross_entropy(x, y).dtype is torch.float32
+                assert nn.functional.interpolate(x, 8).dtype is torch.float32
+                assert torch.cdist(x, x).dtype is torch.float32
+                assert nn.LSTM(512, 4).cuda()(x.float())[0].dtype is torch.half
+            with torch.inference_mode():
+                assert nn.functional.cross_entropy(x, y).dtype is torch.half
+    """)
+    predicting.check().assert_outcomes(passed=1)
+
+
 def test_a_move_inside_a_transform_copies_only_what_is_on_the_host(predicting):
     predicting.write("""
         @pytest.mark.gpu_budget

@@ -167,6 +167,20 @@ def _one_hot(card: Card, given: dict[str, Any]) -> Tensor | None:
     return result
 
 
+def _interpolate(card: Card, given: dict[str, Any]) -> Any:
+    """The kernel's gradient is not deterministic, so torch then works by indexing."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return None
+    return internals.upsample_linear_vec(*given.values())
+
+
+def _pad(card: Card, given: dict[str, Any]) -> Any:
+    """Likewise."""
+    if given["mode"] != "replicate" or not torch.are_deterministic_algorithms_enabled():
+        return None
+    return internals.replication_pad(given["self"], given["pad"])
+
+
 RECIPES: dict[str, Recipe] = {
     "dropout": _dropout,
     "scaled_dot_product_attention": _attention,
@@ -176,6 +190,9 @@ RECIPES: dict[str, Recipe] = {
     "one_hot": _one_hot,
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,
+    "pad": _pad,
+    "upsample_bilinear2d.vec": _interpolate,
+    **({"upsample_trilinear3d.vec": _interpolate} if RELEASE >= (2, 9) else {}),
     "lstm_cell": partial(cells.cell, "lstm"),
     "gru_cell": partial(cells.cell, "gru"),
     **{name: partial(rnn_layers.layers, name) for name in rnn_layers.OVERLOADS},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,11 @@ from pytest_gpubudget.predict.fake.storages import Storages
 from pytest_gpubudget.system.patching import in_new_threads, patched
 from pytest_gpubudget.tracking import internals
 from pytest_gpubudget.tracking.internals import TorchDispatchMode
-from pytest_gpubudget.tracking.modes import constructing_subclasses, function_mode, pushed
+from pytest_gpubudget.tracking.modes import (
+    constructing_subclasses,
+    following_parts,
+    function_mode,
+)
 from pytest_gpubudget.tracking.operators import are_ordinary, in_parts, is_composite
 
 __tracebackhide__ = True
@@ -83,8 +88,7 @@ class NoData(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass goes first, and its own operators come here.
         if is_composite(func) and are_ordinary(args):
-            with pushed(self):
-                return in_parts(func, *args, **kwargs)
+            return following_parts(self, func, partial(in_parts, func), args, kwargs)
         with internals.DisableTorchFunction():
             return self._operators.run(func, args, kwargs)
 

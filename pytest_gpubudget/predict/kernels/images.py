@@ -1,5 +1,7 @@
 """Convolutions, pooling, upsampling and padding: the copies that bring images into a layout."""
 
+import torch
+
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels.cudnn import has_channels_last, misplaced, workspace
 from pytest_gpubudget.predict.kernels.plan import (
@@ -12,6 +14,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     rule,
     size,
 )
+from pytest_gpubudget.tracking.internals import RELEASE
 
 CONVOLUTIONS = "cuDNN convolution workspaces"
 
@@ -69,8 +72,14 @@ def _resampling(argument: str) -> Rule:
     return plan
 
 
-rule("max_pool2d_with_indices", "max_pool3d_with_indices")(_either_layout("self", "self"))
-rule("avg_pool2d")(_either_layout("self", "self"))
+@rule("max_pool3d_with_indices")
+def _max_of_volumes(given: Given, results: Results, card: Card) -> Plan:
+    is_replaced = RELEASE >= (2, 13) and torch.are_deterministic_algorithms_enabled()
+    named = "deterministic max_pool3d" if is_replaced else None
+    return Plan(after=copies(given["self"], like=given["self"]), not_derived=named)
+
+
+rule("max_pool2d_with_indices", "avg_pool2d")(_either_layout("self", "self"))
 rule("max_pool2d_with_indices_backward", "avg_pool2d_backward")(
     _either_layout("self", "self", "grad_output")
 )

@@ -94,12 +94,13 @@ def _scatter(given: Given, results: Results, card: Card) -> Plan:
 @rule("scatter_reduce", "index_reduce")
 def _scatter_mean(given: Given, results: Results, card: Card) -> Plan:
     """A mean scatters ones too, and looks for the counts that stay zero."""
+    plan = _scatter(given, results, card)
     if given["reduce"] != "mean":
-        return _scatter(given, results, card)
+        return plan
     counts, empty = size(results[0]), results[0].numel()
     if "src" in given:
-        return Plan(after=[size(given["src"]), counts, empty])
-    return Plan(after=largest([counts, size(given["source"])], [counts, empty]))
+        return plan._replace(after=[size(given["src"]), counts, empty])
+    return plan._replace(after=largest([counts, size(given["source"])], [counts, empty]))
 
 
 @rule("masked_scatter")

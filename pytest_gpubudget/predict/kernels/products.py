@@ -33,7 +33,9 @@ def _product(given: Given, results: Results, card: Card) -> Plan:
     names = ("mat1", "mat2", "batch1", "batch2", "mat")
     operands = [given[name] for name in names if name in given]
     if "beta" not in given:
-        operands.insert(0, given["self"])
+        operands.insert(0, left := given["self"])
+        if RELEASE >= (2, 13) and left.dim() == 3 and left.shape[2] == 1 and not left.is_complex():
+            return Plan()  # A batch of outer products has a kernel in Triton.
     copied = [size(matrix) for matrix in operands if not suits_cublas(matrix)]
     if "vec" in given and not given["vec"].stride(0):
         copied += copies(given["vec"])
