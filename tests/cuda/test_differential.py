@@ -166,16 +166,6 @@ MODES = """
 """
 
 
-def test_determinism_inference_mode_and_transforms_have_the_peaks_of_a_gpu(virtual_gpu, predicting):
-    virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
-    predicting.write(MODES)
-    with_one = predicting.check(fresh=True, device="auto")
-    without = predicting.check(fresh=True, device="auto", CUDA_VISIBLE_DEVICES="")
-    assert with_one.ret == without.ret == 0, with_one.text + without.text
-    real, ours = ([test.peak for test in each.tests.values()] for each in (with_one, without))
-    assert ours == pytest.approx(real, rel=0.001)
-
-
 PACKED = """
     from torch.nn.attention.varlen import varlen_attn
     pytestmark = pytest.mark.gpu_budget
@@ -204,9 +194,10 @@ PACKED = """
 """
 
 
-def test_packed_sequences_have_the_peaks_of_a_gpu(virtual_gpu, predicting):
+@pytest.mark.parametrize("source", [MODES, PACKED], ids=["modes", "packed sequences"])
+def test_special_paths_have_the_peaks_of_a_gpu(source, virtual_gpu, predicting):
     virtual_gpu(capability=(8, 0), multiprocessors=108, kernel_us=0)
-    predicting.write(PACKED)
+    predicting.write(source)
     with_one = predicting.check(fresh=True, device="auto")
     without = predicting.check(fresh=True, device="auto", CUDA_VISIBLE_DEVICES="")
     assert with_one.ret == without.ret == 0, with_one.text + without.text

@@ -213,6 +213,17 @@ def test_autocast_casts_the_parts_of_an_operator_under_inference_mode(predicting
     predicting.check().assert_outcomes(passed=1)
 
 
+def test_a_policys_distribution_is_derived(predicting):
+    predicting.write("""
+        @pytest.mark.gpu_budget
+        def test_it():
+            policy = torch.distributions.Normal(torch.ones(64, 4).cuda(), torch.ones(4).cuda())
+            policy.log_prob(policy.sample())
+    """)
+    result = predicting.check()
+    assert result.ret == 0 and "Not derived, so the real peak" not in result.text
+
+
 def test_a_move_inside_a_transform_copies_only_what_is_on_the_host(predicting):
     predicting.write("""
         @pytest.mark.gpu_budget

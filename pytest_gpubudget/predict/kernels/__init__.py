@@ -25,13 +25,13 @@ __all__ = ["COLLECTIVES", "STEADY", "Plan", "Rule", "rule_for"]
 
 COLLECTIVES = "NCCL's buffers and streams"
 
-#: No sample shows these alone. They read a number or change a tensor's description, or their
-#: memory is named in other words.
+#: No sample shows these alone. They read a number or change a tensor's description, are
+#: another operator under a second name, or their memory is named in other words.
 _NEED_NO_CHECK = {
     *("_local_scalar_dense", "is_same_size", "is_set_to", "is_pinned", "record_stream", "set"),
     *("_has_compatible_shallow_copy_type", "_assert_async", "_assert_scalar", "detach"),
     *("_assert_tensor_metadata", "lift_fresh_copy", "_efficientzerotensor", "sym_size"),
-    *("_rnn", "_rnn_backward"),
+    *("_rnn", "_rnn_backward", "_is_any_true", "_is_all_true"),
 }
 
 

@@ -79,7 +79,7 @@ def _position(given: Given, results: Results, card: Card) -> Plan:
     return Plan(after=staging(source, given["dim"], 16, card))
 
 
-@rule("any", "all")
+@rule("any", "all", "_is_any_true", "_is_all_true")
 def _truth(given: Given, results: Results, card: Card) -> Plan:
     source = given["self"]
     if source.numel() == 1 and source.dtype is not torch.bool:
