@@ -58,7 +58,7 @@ _NAMES = {
     "torch._dynamo.eval_frame": "skip_code _maybe_set_eval_frame",
     "torch._dynamo.eval_frame:TorchPatcher": "patch",
     "torch._dynamo.output_graph:SubgraphTracer": "create_proxy",
-    "torch._dynamo.source": "AttrSource",
+    "torch._dynamo.source": "AttrSource SyntheticLocalSource",
     "torch._dynamo.trace_rules": "get_torch_obj_rule_map",
     "torch._dynamo.utils": "counters",
     "torch._dynamo.variables": "TensorVariable",

@@ -248,6 +248,43 @@ def test_a_graph_is_told_where_its_tensors_are_as_eager_code_is(predicting):
     predicting.check().assert_outcomes(passed=1)
 
 
+def test_a_graph_that_asks_for_a_device_takes_numbers_and_arrays(predicting):
+    predicting.write("""
+        import random
+        import numpy as np
+
+        VALUES = {
+            "float": lambda n: n + 0.5,
+            "int": lambda n: n + 2,
+            "array": lambda n: np.full(4, n, "float32"),
+            "numpy's number": lambda n: np.float32(n),
+            "number on the host": lambda n: torch.tensor(n),
+            "all in turn": lambda n: (torch.tensor(1.0), 2.0, 3)[n % 3],
+        }
+
+        def ask(value, x):
+            if isinstance(value, np.ndarray):
+                value = torch.from_numpy(value).sum()
+            y = random.random() * torch.ones(()) * value * x
+            return y.is_cuda, (value * torch.ones(4)).is_cuda
+
+        @pytest.mark.gpu_budget
+        @pytest.mark.parametrize("device", ["cpu", "cuda"])
+        @pytest.mark.parametrize("name", VALUES)
+        def test_it(name, device):
+            torch.compiler.reset()
+            compiled, x = torch.compile(ask, backend="aot_eager"), torch.ones(4, device=device)
+            for n in range(4):
+                assert compiled(VALUES[name](n), x) == (device == "cuda", False)
+
+        @pytest.mark.gpu_budget
+        def test_a_new_parameter():
+            compiled = torch.compile(lambda x: (nn.Parameter(x) * 2).is_cuda, backend="aot_eager")
+            assert [compiled(torch.ones(4, device=d)) for d in ("cuda", "cpu")] == [True, False]
+    """)
+    predicting.check().assert_outcomes(passed=13)
+
+
 def test_a_graph_of_the_hosts_tensors_takes_nothing_of_the_card(predicting):
     predicting.write("""
         augment = torch.compile(lambda x: x.sin() * 2)

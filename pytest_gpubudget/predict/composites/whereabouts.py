@@ -114,8 +114,15 @@ def _own_place(node: Node, tracing: Any) -> bool | None:
     if isinstance(value, Tensor) and value.device.type != "cpu":
         return False
     if (given := node.meta.get("grapharg")) is not None:
-        if not isinstance(given.example, Tensor) or given.source is None:
+        # A Python number or an array is made a tensor for each call.
+        if (
+            given.pass_arg_as_tensor
+            or given.source is None
+            or not isinstance(given.example, Tensor)
+        ):
             return False
+        if isinstance(given.source, internals.SyntheticLocalSource):  # For a new `Parameter`.
+            return None
         source = internals.find("AttrSource")(given.source, _GUARDED)
         build = internals.find("TensorVariable").build
         return bool(build(tracing, _is_on_the_card(given.example), source).as_python_constant())
