@@ -87,7 +87,7 @@ def _linear(card: Card, given: dict[str, Any]) -> Tensor | None:
 def _rms_norm(card: Card, given: dict[str, Any]) -> Tensor | None:
     source, weight, shape = given["input"], given["weight"], given["normalized_shape"]
     is_fused = source.is_floating_point() and (weight is None or weight.dtype == source.dtype)
-    has_channels_last = internals.suggest_memory_format(source) is not torch.contiguous_format
+    has_channels_last = suggest_memory_format(source) is not torch.contiguous_format
     if not is_fused or has_channels_last or list(source.shape[-len(shape) :]) != shape:
         return None
     result: Tensor = _RmsNorm.apply(source, weight, shape, given["eps"])  # type: ignore[no-untyped-call]

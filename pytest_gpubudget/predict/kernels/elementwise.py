@@ -1,5 +1,7 @@
 """Operators that work element by element, and losses."""
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 
@@ -8,10 +10,10 @@ from pytest_gpubudget.predict.kernels.plan import (
     Given,
     Plan,
     Results,
-    Rule,
     copies,
     copying,
     largest,
+    only_if,
     rule,
     size,
     steady,
@@ -67,19 +69,8 @@ def _loss(given: Given, results: Results, card: Card) -> Plan:
 
 rule("nll_loss_forward")(copying("self", "target", "weight"))
 rule("nll_loss_backward")(copying("self", "target", "weight", "grad_output"))
-
-
-def _of_pixels(*arguments: str) -> Rule:
-    """Only the kernels that reduce need contiguous arguments."""
-    return steady(
-        lambda given, *_: Plan(
-            after=copies(*(given[name] for name in arguments)) if given["reduction"] else ()
-        )
-    )
-
-
-rule("nll_loss2d_forward")(_of_pixels("self", "target", "weight"))
-rule("nll_loss2d_backward")(_of_pixels("target", "weight"))
+rule("nll_loss2d_forward")(only_if(itemgetter("reduction"), copying("self", "target", "weight")))
+rule("nll_loss2d_backward")(only_if(itemgetter("reduction"), copying("target", "weight")))
 
 
 @rule("multi_margin_loss", "multilabel_margin_loss_forward")

@@ -11,6 +11,7 @@ from pytest_gpubudget.predict.kernels.plan import (
     Rule,
     copies,
     copying,
+    only_if,
     rule,
     size,
 )
@@ -50,14 +51,9 @@ def _channels_first(*arguments: str) -> Rule:
     )
 
 
-def _of_batches(usual: Rule) -> Rule:
-    """For a kernel that reads an input without a batch axis where it lies."""
-
-    def plan(given: Given, results: Results, card: Card) -> Plan:
-        is_batch = given["self"].dim() == len(given["output_size"]) + 2
-        return usual(given, results, card) if is_batch else Plan()
-
-    return plan
+def _is_a_batch(given: Given) -> bool:
+    """Adaptive pooling reads an input without a batch axis where it lies."""
+    return bool(given["self"].dim() == len(given["output_size"]) + 2)
 
 
 def _resampling(argument: str) -> Rule:
@@ -87,9 +83,9 @@ rule("max_pool3d_with_indices_backward", "_adaptive_avg_pool2d_backward")(
     _either_layout("self", "grad_output")
 )
 
-rule("_adaptive_avg_pool2d")(_of_batches(_either_layout("self", "self")))
-rule("adaptive_max_pool2d")(_of_batches(_channels_first("self")))
-rule("_adaptive_avg_pool3d", "adaptive_max_pool3d")(_of_batches(copying("self")))
+rule("_adaptive_avg_pool2d")(only_if(_is_a_batch, _either_layout("self", "self")))
+rule("adaptive_max_pool2d")(only_if(_is_a_batch, _channels_first("self")))
+rule("_adaptive_avg_pool3d", "adaptive_max_pool3d")(only_if(_is_a_batch, copying("self")))
 
 rule("upsample_nearest2d", "_upsample_nearest_exact2d")(_resampling("self"))
 rule(

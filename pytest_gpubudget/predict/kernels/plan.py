@@ -1,7 +1,6 @@
 """How a rule describes a kernel's allocations, and what all rules share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from pytest_gpubudget.model.cards import Card
 from pytest_gpubudget.predict.kernels.cudnn import Workspace
+from pytest_gpubudget.predict.kernels.reduction_buffer import Axis, merged
 from pytest_gpubudget.tracking.internals import suggest_memory_format
 
 
@@ -61,6 +61,15 @@ def copying(*arguments: str) -> Rule:
     return steady(lambda given, *_: Plan(after=copies(*(given[name] for name in arguments))))
 
 
+def only_if(applies: Callable[[Given], object], usual: Rule) -> Rule:
+    """Otherwise the kernel has no scratch. `applies` reads no more than a steady rule does."""
+
+    def plan(given: Given, results: Results, card: Card) -> Plan:
+        return usual(given, results, card) if applies(given) else Plan()
+
+    return steady(plan) if usual in STEADY else plan
+
+
 def size(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
@@ -78,12 +87,7 @@ def copies(*tensors: Tensor | None, like: Tensor | None = None) -> list[int]:
 
 def flattening(*tensors: Tensor, start: int = 0) -> list[int]:
     """The copies that `flatten` makes, where no view will do."""
-
-    def has_a_view(tensor: Tensor) -> bool:
-        axes = _axes(tensor, start)
-        return all(outer == n * inner for (_, outer), (n, inner) in pairwise(axes))
-
-    return [size(tensor) for tensor in tensors if not has_a_view(tensor)]
+    return [size(tensor) for tensor in tensors if len(merged(_axes(tensor, start)[::-1])) > 1]
 
 
 def is_in_order(tensor: Tensor) -> bool:
@@ -92,7 +96,7 @@ def is_in_order(tensor: Tensor) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
-def _axes(tensor: Tensor, start: int = 0) -> list[tuple[int, int]]:
+def _axes(tensor: Tensor, start: int = 0) -> list[Axis]:
     axes = zip(tensor.shape[start:], tensor.stride()[start:], strict=True)
     return [(length, stride) for length, stride in axes if length != 1]
 

@@ -52,7 +52,8 @@ def _reduction(total_bytes: Callable[[Tensor], int]) -> Rule:
 
 
 rule("sum", "nansum", "mean", "prod", "linalg_vector_norm", "norm")(_reduction(wide))
-rule("amax", "amin")(_by_extreme := _reduction(Tensor.element_size))
+_comparing = _reduction(Tensor.element_size)
+rule("amax", "amin")(_comparing)
 rule("var", "std", "var_mean", "std_mean")(_reduction(lambda _: 16))
 
 
@@ -66,7 +67,7 @@ def over_everything(source: Tensor, total_bytes: int, card: Card) -> list[int]:
 @steady
 def _extreme(given: Given, results: Results, card: Card) -> Plan:
     if "dim" in given or "other" in given:
-        return _by_extreme(given, results, card)
+        return _comparing(given, results, card)
     return Plan(after=over_everything(given["self"], results[0].element_size(), card))
 
 
@@ -88,7 +89,7 @@ def _truth(given: Given, results: Results, card: Card) -> Plan:
 
 
 @rule("aminmax")
-def _extremes(given: Given, results: Results, card: Card) -> Plan:
+def _range(given: Given, results: Results, card: Card) -> Plan:
     source, dim = given["self"], given["dim"]
     pair = 2 * source.element_size()
     if dim is None:

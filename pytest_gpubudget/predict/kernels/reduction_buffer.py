@@ -42,8 +42,8 @@ def _staging(
     axes: tuple[Axis, ...], dims: tuple[int, ...], item_bytes: int, card: Card
 ) -> Staging | None:
     axes = _first_launch(axes, item_bytes)
-    reduced = _merged(sorted((axes[dim] for dim in dims), key=lambda axis: axis[1]))
-    kept = _merged([axis for dim, axis in enumerate(axes) if dim not in dims][::-1])
+    reduced = merged(sorted((axes[dim] for dim in dims), key=lambda axis: axis[1]))
+    kept = merged([axis for dim, axis in enumerate(axes) if dim not in dims][::-1])
     inputs, outputs = (math.prod(size for size, _ in part) for part in (reduced, kept))
     if not reduced or not inputs * outputs:
         return None
@@ -83,14 +83,15 @@ def _first_launch(axes: tuple[Axis, ...], item_bytes: int) -> tuple[Axis, ...]:
     return tuple(parts)
 
 
-def _merged(axes: Sequence[Axis]) -> list[Axis]:
-    merged: list[Axis] = []
+def merged(axes: Sequence[Axis]) -> list[Axis]:
+    """Joins each axis that goes on where the one before it ends. The innermost comes first."""
+    joined: list[Axis] = []
     for size, stride in axes:
-        if merged and merged[-1][0] * merged[-1][1] == stride:
-            merged[-1] = (merged[-1][0] * size, merged[-1][1])
+        if joined and joined[-1][0] * joined[-1][1] == stride:
+            joined[-1] = (joined[-1][0] * size, joined[-1][1])
         elif size != 1:
-            merged.append((size, stride))
-    return merged
+            joined.append((size, stride))
+    return joined
 
 
 def power_of_two(number: int) -> int:
