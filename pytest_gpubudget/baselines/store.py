@@ -50,9 +50,10 @@ class Store:
 
     def cases(self, key: Key) -> dict[str, Entry]:
         """By node id, those of all the cases of its test."""
-        module, _, test = key.nodeid.partition("::")
-        tests, stem = self._file(self.path(key), key.kind).tests, _CASE.sub("", test)
-        return {f"{module}::{n}": each for n, each in tests.items() if _CASE.sub("", n) == stem}
+        module, test = key.nodeid.partition("::")[0], without_its_case(key.nodeid)
+        tests = self._file(self.path(key), key.kind).tests
+        found = ((f"{module}::{name}", each) for name, each in tests.items())
+        return {nodeid: each for nodeid, each in found if without_its_case(nodeid) == test}
 
     def entries(self, kind: FileKind, environment: str) -> dict[str, Entry]:
         """By node id, from the files that can be read."""
@@ -201,3 +202,8 @@ def _safe(part: str) -> str:
         return part
     digest = hashlib.sha256(part.encode(errors="backslashreplace")).hexdigest()[:10]
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', part)[:60]}+{digest}"
+
+
+def without_its_case(nodeid: str) -> str:
+    module, _, test = nodeid.partition("::")
+    return f"{module}::{_CASE.sub('', test)}"

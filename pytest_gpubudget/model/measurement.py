@@ -328,6 +328,12 @@ class Numbered(NamedTuple):
     among: str
     size: int
 
+    def is_another_than(self, old: "Numbered | None") -> bool:
+        """Whether cases were added, removed or reordered. One that was only edited is the same."""
+        if old is None or self.own == old.own:
+            return False
+        return self.size != old.size or self.among == old.among
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -372,10 +378,7 @@ class Measurement:
     numbered: Numbered | None = None
 
     def is_another_case_than(self, old: Numbered | None) -> bool:
-        """Whether cases were added, removed or reordered. One that was only edited is the same."""
-        if (now := self.numbered) is None or old is None or now.own == old.own:
-            return False
-        return now.size != old.size or now.among == old.among
+        return self.numbered is not None and self.numbered.is_another_than(old)
 
     @property
     def slowest_section(self) -> str | None:

@@ -6,8 +6,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from pytest_gpubudget.cli.history.cases import Cases
 from pytest_gpubudget.cli.history.trends import Point, analyse
+from pytest_gpubudget.model.measurement import Numbered
 from pytest_gpubudget.model.units import Margin
 
 TEN_PERCENT = Margin(0.1)
@@ -121,3 +125,44 @@ def test_a_folder_without_history_says_so(suite, gpubudget, folder, words):
     Path("baselines/memory/cpu/test_it.json").write_text("{}")
     status, text = gpubudget("history", folder)
     assert status == 2 and words in text
+
+
+def test_a_numbered_case_keeps_its_series_when_its_id_shifts(suite, gpubudget):
+    suite.write("""
+        SHAPES = [[(10,), (40,)], [(90,), (10,), (40,)], [(90,), (20,), (40,)], [(40,), (20,)]]
+
+        @pytest.mark.parametrize("shape", SHAPES[int(knob("N", 0))])
+        @pytest.mark.gpu_budget()
+        def test_it(shape): mib(shape[0])
+    """)
+    git("init", "-q")
+    for n in range(4):
+        suite.update(f"--gpu-budget-report=runs/{n}.json", N=n)
+        git("add", "baselines")
+        git("commit", "-qm", f"accept {n}")
+
+    for folder in ("baselines", "runs"):
+        series, _ = series_of(gpubudget, folder)
+        mibs = {
+            test.partition(" until ")[:2]: [point["value"] / 2**20 for point in each["points"]]
+            for (test, figure), each in series.items()
+            if figure == "memory"
+        }
+        assert mibs == {
+            ("test_it[shape0]", ""): [40, 40, 40, 40],
+            ("test_it[shape1]", ""): [10, 10, 20, 20],
+            ("test_it[shape0]", " until "): [90, 90],
+        }
+
+
+@given(st.lists(st.lists(st.sampled_from("abcde"), min_size=1, unique=True), max_size=8))
+def test_cases_of_one_point_never_share_a_series_and_unedited_ones_keep_theirs(points):
+    cases, later = Cases(), {}
+    for at, values in enumerate(points):
+        among = "".join(sorted(values))
+        ids = {value: f"a.py::test_it[x{n}]" for n, value in enumerate(values)}
+        names = cases.names({ids[v]: Numbered(v, among, len(values)) for v in values}, str(at))
+        now = {value: names[ids[value]] for value in values}
+        assert len(set(now.values())) == len(values)
+        assert all(now[value] == later[value] for value in now.keys() & later)
+        later = now

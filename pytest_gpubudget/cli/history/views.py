@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from pytest_gpubudget.cli.history.sources import History, Series
+from pytest_gpubudget.cli.history.series import History, Series
 from pytest_gpubudget.cli.history.trends import Analysis, Point, analyse
 from pytest_gpubudget.model.units import MIB, counted, format_change, format_duration, format_size
 from pytest_gpubudget.report import charts, pages
