@@ -50,10 +50,9 @@ class Store:
 
     def cases(self, key: Key) -> dict[str, Entry]:
         """By node id, those of all the cases of its test."""
-        module, test = key.nodeid.partition("::")[0], without_its_case(key.nodeid)
-        tests = self._file(self.path(key), key.kind).tests
-        found = ((f"{module}::{name}", each) for name, each in tests.items())
-        return {nodeid: each for nodeid, each in found if without_its_case(nodeid) == test}
+        module, _, test = key.nodeid.partition("::")
+        tests, stem = self._file(self.path(key), key.kind).tests, without_its_case(test)
+        return {f"{module}::{n}": each for n, each in tests.items() if without_its_case(n) == stem}
 
     def entries(self, kind: FileKind, environment: str) -> dict[str, Entry]:
         """By node id, from the files that can be read."""
@@ -204,6 +203,6 @@ def _safe(part: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', part)[:60]}+{digest}"
 
 
-def without_its_case(nodeid: str) -> str:
-    module, _, test = nodeid.partition("::")
-    return f"{module}::{_CASE.sub('', test)}"
+def without_its_case(test: str) -> str:
+    """Of a test's name inside its file."""
+    return _CASE.sub("", test)

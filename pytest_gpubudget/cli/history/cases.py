@@ -6,19 +6,23 @@ from collections.abc import Mapping
 from pytest_gpubudget.baselines.store import without_its_case
 from pytest_gpubudget.model.measurement import Numbered
 
+#: Its file, and its name there without a case.
+_Test = tuple[str, str]
+
 
 class Cases:
     """Is shown the points from the latest to the earliest, and names each case by its last id."""
 
     def __init__(self) -> None:
         #: For each test, by the names of its cases: the id and the digests that each had first.
-        self._tests: dict[str, dict[str, tuple[str, Numbered | None]]] = defaultdict(dict)
+        self._tests: dict[_Test, dict[str, tuple[str, Numbered | None]]] = defaultdict(dict)
 
     def names(self, found: Mapping[str, Numbered | None], at: str) -> dict[str, str]:
         """By the ids of one point."""
-        by_test: dict[str, dict[str, Numbered | None]] = defaultdict(dict)
+        by_test: dict[_Test, dict[str, Numbered | None]] = defaultdict(dict)
         for nodeid, numbered in found.items():
-            by_test[without_its_case(nodeid)][nodeid] = numbered
+            module, _, name = nodeid.partition("::")
+            by_test[module, without_its_case(name)][nodeid] = numbered
         names: dict[str, str] = {}
         for test, cases in by_test.items():
             names |= _match(cases, self._tests[test], at)

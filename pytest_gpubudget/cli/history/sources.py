@@ -94,10 +94,8 @@ def _of_measurement(
     settings, of = loading.settings_of(test), (test["nodeid"], each.name)
     peak = each.memory.peak(settings.metric) or each.memory.peak_allocated_bytes
     parts = each.composition.categories if each.composition else {}
-    figures, kind = (
-        (peak, parts, each.work.counts if each.work else {}),
-        memory_kind(each, environment),
-    )
+    figures = peak, parts, each.work.counts if each.work else {}
+    kind = memory_kind(each, environment)
     yield _Figure(History.add_memory, *of, "memory", kind, (figures, settings))
     if each.gpu_time is not None:
         time = gpu_time.baseline_of(each.gpu_time, environment["torch"])

@@ -69,6 +69,7 @@ def _loss(given: Given, results: Results, card: Card) -> Plan:
 
 rule("nll_loss_forward")(copying("self", "target", "weight"))
 rule("nll_loss_backward")(copying("self", "target", "weight", "grad_output"))
+# Of pixels, only the kernels that reduce need contiguous arguments.
 rule("nll_loss2d_forward")(only_if(itemgetter("reduction"), copying("self", "target", "weight")))
 rule("nll_loss2d_backward")(only_if(itemgetter("reduction"), copying("target", "weight")))
 
