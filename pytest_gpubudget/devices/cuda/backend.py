@@ -206,6 +206,17 @@ def _uuid(device: torch.device) -> str:
 def release_memory(device: torch.device) -> None:
     """Gives back all that nothing refers to, so that every test pays for its own workspaces."""
     gc.collect()
+    _empty_caches(device)
+
+
+def make_room(device: torch.device) -> None:
+    """For another process. A search for garbage is slow, and is left out if the cards are empty."""
+    _empty_caches(device)
+    if any(map(torch.cuda.memory_reserved, range(torch.cuda.device_count()))):
+        release_memory(device)
+
+
+def _empty_caches(device: torch.device) -> None:
     if not torch.cuda.is_initialized():
         return
     if has_context(device):

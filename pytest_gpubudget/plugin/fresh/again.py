@@ -39,7 +39,7 @@ def run_again(
     without: Iterable[object] = (),
 ) -> dict[str, Measurement] | RunError:
     """With all its fixtures set up and torn down, and without these plugins around it."""
-    from pytest_gpubudget.devices.cuda.backend import release_memory
+    from pytest_gpubudget.devices.cuda.backend import make_room
 
     plugins, once, further = item.config.pluginmanager, _Once(), Further(request, wait_for_turn)
     with ExitStack() as stack:
@@ -53,7 +53,7 @@ def run_again(
         protocol(item=item, nextitem=None)
     if (device := observer.get_device()).type == "cuda":
         with suppress(RuntimeError):  # The card is lost, as the test's report says.
-            release_memory(device)
+            make_room(device)
     for report in once.reports:
         if not report.passed:
             cause = reason_of(report)

@@ -130,10 +130,10 @@ class FreshRuns:
 
     def sides(self) -> Sides:
         """Called before each fresh run, which needs the card's memory."""
-        from pytest_gpubudget.devices.cuda.backend import release_memory
+        from pytest_gpubudget.devices.cuda.backend import make_room
 
         if (device := self._observer.get_device()).type == "cuda":
-            release_memory(device)
+            make_room(device)
         if self._sides is None:
             environ = {**self._launch.environ, **self.journal().as_variable()}
             launch: Launch = replace(self._launch, device=str(device), environ=environ)
