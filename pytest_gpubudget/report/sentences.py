@@ -165,6 +165,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "slowdown_fails": "A slowdown fails from {floor:percent}.{accept}",
     "time_of_other_batches": "{slower}. Larger batches could explain that. " + _REDRAWN,
     "beyond_noise": "No noise explains that, so it fails without more runs: {why}",
+    "not_timed_again": "It could not be timed again: {why}",
     "far_slower": "Slower than {other}: step time " + _TIMES + ", ×{ratio:.1f}"
     "{was_tracked:?, tracking included}{torch:version}",
     "no_fresh_run_needed": "No noise explains that, so it fails without a fresh run.{accept}",

@@ -45,7 +45,7 @@ _NAMES = {
         _cuda_resetPeakMemoryStats""",
     "torch._C:_autograd": "_get_sequence_nr _profiler_enabled",
     "torch._C:_distributed_c10d": """FakeProcessGroup FileStore HashStore PrefixStore Reducer
-        _create_work_from_future _register_process_group _resolve_process_group
+        TCPStore _create_work_from_future _register_process_group _resolve_process_group
         _unregister_all_process_groups""",
     "torch._C:_dynamo.eval_frame": "set_eval_frame",
     "torch._C:_dynamo.guards": "_empty_strided_cpu",

@@ -9,7 +9,7 @@ import textwrap
 import psutil
 import pytest
 
-from pytest_gpubudget.profiler.spawn.job import free_port
+from pytest_gpubudget.system.processes import free_port
 
 CONFTEST = """
 import os, pytest, torch.distributed as dist
@@ -127,6 +127,19 @@ def test_fresh_runs_form_a_world_of_their_own(suite, torchrun):
     runs = done.tests["test_it"]["measurements"][0]["fresh_runs"]
     assert len(runs) == 3 and all(run["step_s"] >= 0.1 for run in runs)
     assert done.logs[0] == done.logs[1]
+
+
+def test_the_rank_that_cannot_run_again_is_the_cause_and_not_those_that_wait(torchrun):
+    source = """
+        @pytest.mark.gpu_budget(step_ms=1, slowdown=None)
+        def test_it(profiler):
+            if RANK == 1:
+                os.mkdir("checkpoints")
+            profiler(lambda: (time.sleep(0.1), dist.barrier()), steps=2, warmup=0)
+    """
+    budget = torchrun(source, "--gpu-budget").tests["test_it"]["checks"][0]
+    assert budget["verdict"] == "fail"
+    assert "timed again: the test failed when run again (FileExistsError" in budget["message"]
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,8 @@ def check_ceiling(samples: TimedRuns, ceiling_s: float) -> Check:
     if doubt:
         finding = Finding("may_be_over_ceiling", excess=excess, doubt=doubt)
         return result("inconclusive", finding, is_noise=is_noise)
-    return result("fail", Finding("over_ceiling", excess=excess))
+    notes = (Finding("not_timed_again", why=samples.error),) if samples.error else ()
+    return result("fail", Finding("over_ceiling", excess=excess), notes=notes)
 
 
 def _median_s(samples: TimedRuns) -> float:

@@ -12,7 +12,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from pytest_gpubudget.model.errors import RankError
 from pytest_gpubudget.system.roles import World
-from pytest_gpubudget.tracking.internals import PrefixStore
+from pytest_gpubudget.tracking.internals import PrefixStore, TCPStore
 
 T = TypeVar("T")
 
@@ -66,6 +66,20 @@ class Exchange:
                 break
             time.sleep(_LAST_POLL_S / 5)
         return {rank: self.read(key) for rank, key in keys.items() if self.has(key)}
+
+    @contextmanager
+    def meeting_place(self) -> Iterator[dict[str, str]]:
+        """The variables for another world, whose store rank 0 serves as torchrun serves ours.
+
+        A port that was only found to be free could be taken before that world has started.
+        """
+        with _as_rank_error():
+            host = os.environ["MASTER_ADDR"]
+            store = (
+                None if self.world.rank else TCPStore(host, 0, None, True, wait_for_workers=False)
+            )
+        port = self.gather(None if store is None else store.port)[0]
+        yield {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
     def post(self, key: str, value: object) -> None:
         data = zlib.compress(pickle.dumps(value), 1)

@@ -1,17 +1,24 @@
 """Fresh runs under torchrun: every rank starts one process, and together they form a new world."""
 
 import random
+import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pytest_gpubudget.measure.merging import Part, merge
 from pytest_gpubudget.model.errors import RunError, ShutOut
 from pytest_gpubudget.model.measurement import Manner, Measured, Metric
 from pytest_gpubudget.runs.pool import Launch, Pool
-from pytest_gpubudget.runs.reruns import ONE_PROCESS, Request
+from pytest_gpubudget.runs.reruns import ONE_PROCESS, Request, unwrapped
 from pytest_gpubudget.runs.torchrun.exchange import Exchange
-from pytest_gpubudget.system.processes import free_port
+
+
+class _Failure(NamedTuple):
+    #: The earliest is the cause of the others.
+    after_s: float
+    error: RunError
 
 
 @dataclass(frozen=True)
@@ -47,27 +54,25 @@ class RankRunSource:
         purpose: Literal["time", "memory", "work"],
         manners: Mapping[str, Manner] | None = None,
     ) -> Measured:
-        port = self.exchange.gather(free_port())[0]
         known = {m.name: m for m in self.own.measurements}
         request = Request(self.nodeid, purpose, known, manners=manners or {})
-        own = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
-        pool = None
-        try:
+        with ExitStack() as stack:
+            variables = stack.enter_context(self.exchange.meeting_place())
+            began = time.monotonic()
             try:
                 launch = self.launch(revision)
                 # A process group that imports have started would not survive a fork.
-                pool = Pool(replace(launch, environ={**launch.environ, **own}, may_fork=False))
+                launch = replace(launch, environ={**launch.environ, **variables}, may_fork=False)
+                pool = stack.enter_context(closing(Pool(launch)))
+                # A failure ends the process, and with it the others' wait in a collective.
                 with pool.worker(self.nodeid, 0) as worker:
-                    reply = worker.ask(request, self.timeout_s)
+                    measured = unwrapped(worker.ask(request, self.timeout_s))
+                reply: Part | _Failure = replace(self.own, measurements=list(measured.values()))
             except RunError as error:
-                reply = error
-            if not isinstance(reply, RunError):
-                reply = replace(self.own, measurements=list(reply.values()))
-            replies = self.exchange.gather(reply)
-        finally:
-            if pool is not None:
-                pool.close()
-        for reply in replies.values():
-            if isinstance(reply, RunError):
-                raise RunError(ONE_PROCESS) if isinstance(reply, ShutOut) else reply
-        return {each.name: each for each in merge(list(replies.values()), self.metric)}
+                reply = _Failure(time.monotonic() - began, error)
+            replies = self.exchange.gather(reply).values()
+        if failures := [each for each in replies if isinstance(each, _Failure)]:
+            first = min(failures, key=lambda each: each.after_s).error
+            raise RunError(ONE_PROCESS) if isinstance(first, ShutOut) else first
+        parts = [each for each in replies if isinstance(each, Part)]
+        return {each.name: each for each in merge(parts, self.metric)}
