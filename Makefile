@@ -8,7 +8,7 @@ PYTEST_FLAGS := -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=func
 
 # The tests start hundreds of processes. Where Python is told to write no bytecode, each would compile every plugin again.
 precompile = $(1)/python -m compileall -q pytest_gpubudget && \
-	PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest tests --collect-only -qqq $(PYTEST_FLAGS)
+	PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest tests tests/startup/every_module.py --collect-only -qqq $(PYTEST_FLAGS)
 
 .PHONY: demo demo-huggingface test test-cuda lint baselines
 
@@ -49,7 +49,11 @@ $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 $(CUDA_BIN)/python:
 	$(PYTHON) -m venv $(CUDA_VENV)
 
-$(CUDA_VENV)/.installed: pyproject.toml constraints-cuda.txt | $(CUDA_BIN)/python
-	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt \
-		--editable ".[dev]" torchvision
+# Apart from the project, which cannot be built twice at once, so that it can go beside another install.
+$(CUDA_VENV)/.torch: constraints-cuda.txt | $(CUDA_BIN)/python
+	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt torch torchvision
+	touch $@
+
+$(CUDA_VENV)/.installed: pyproject.toml $(CUDA_VENV)/.torch
+	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt --editable ".[dev]"
 	touch $@

@@ -56,13 +56,11 @@ def quick_children():
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def small_heap():
-    """The plugin searches the heap, which here has all that the earlier modules imported."""
+    """The plugin searches the heap, which here has all that the earlier tests imported."""
     gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 # A clock that only the suite's own steps move, so that no test depends on the machine's speed.
