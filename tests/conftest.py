@@ -105,7 +105,9 @@ class Suite:
 
     def ini(self, *lines):
         # pytest-benchmark runs `git describe --dirty`, which rewrites a repository's index.
-        base = ["[pytest]", "addopts = -p no:benchmark -p no:hypothesispytest -p no:randomly"]
+        # Each run of pytest-rerunfailures leaves a thread, which every later step would look at.
+        without = ("benchmark", "hypothesispytest", "randomly", "rerunfailures")
+        base = ["[pytest]", "addopts =" + "".join(f" -p no:{name}" for name in without)]
         base.append("asyncio_default_fixture_loop_scope = function")
         self.pytester.makeini("\n".join([*base, *lines]))
 

@@ -131,6 +131,7 @@ def test_unittest_and_async_tests(suite):
 
 
 def test_xfail_and_reruns(suite):
+    suite.pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
     suite.write("""
         pytestmark = pytest.mark.gpu_budget(mb=8)
         @pytest.mark.xfail(strict=True)
