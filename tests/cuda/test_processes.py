@@ -39,6 +39,20 @@ def test_two_cards_record_a_time_and_the_unused_one_gets_no_context(suite, virtu
     assert "in a library" not in lines.values()
 
 
+def test_garbage_leaves_the_card_before_a_fresh_run_needs_the_room(suite, virtual_gpu):
+    virtual_gpu(total_bytes=2000 * 2**20)  # Two contexts, and the tensor once.
+    suite.write("""
+        import gc
+        gc.disable()
+        @pytest.mark.gpu_budget(slowdown=None)
+        def test_it(profiler):
+            cycle = [mib(700, "cuda")]
+            cycle.append(cycle)
+            profiler(lambda: cycle[0].add_(1), steps=2)
+    """)
+    assert suite.update(device="cuda", fresh=True).tests["test_it"].verdicts["work"] == "pass"
+
+
 def test_one_process_on_two_cards_is_held_to_the_worst(suite, virtual_gpu):
     virtual_gpu(cards=3)
     suite.write("""
