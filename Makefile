@@ -8,7 +8,8 @@ PYTEST_FLAGS := -n 2 --dist worksteal -o asyncio_default_fixture_loop_scope=func
 
 # The tests start hundreds of processes. Where Python is told to write no bytecode, each would compile every plugin again.
 precompile = $(1)/python -m compileall -q pytest_gpubudget && \
-	PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest tests tests/startup/every_module.py --collect-only -qqq $(PYTEST_FLAGS)
+	PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest tests --collect-only -qqq $(PYTEST_FLAGS) \
+	-o 'python_files=test_*.py every_module.py'
 
 .PHONY: demo demo-huggingface test test-cuda lint baselines
 
